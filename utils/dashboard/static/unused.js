@@ -1,0 +1,1 @@
+// Served in place of the scripts for formulas and graphs, which this dashboard never shows.

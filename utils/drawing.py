@@ -1,0 +1,50 @@
+"""Boxes drawn on pictures."""
+
+import colorsys
+from collections.abc import Sequence
+
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+from torch import Tensor
+
+SHEET_COLUMNS = 3
+SHEET_CELL = (480, 360)
+
+
+def _colour(label: int) -> tuple[int, ...]:
+    # Steps of the golden ratio keep any number of hues apart.
+    return tuple(round(255 * c) for c in colorsys.hsv_to_rgb((0.15 + label * 0.618) % 1, 0.7, 1))
+
+
+def draw_boxes(
+    image: Tensor,
+    label_names: Sequence[str],
+    boxes: Tensor,
+    labels: Tensor,
+    scores: Tensor | None = None,
+) -> Image.Image:
+    """A copy of a uint8 `[3, H, W]` picture with named boxes on it, the first of them on top."""
+    picture = Image.fromarray(image.permute(1, 2, 0).contiguous().numpy())
+    pen = ImageDraw.Draw(picture)
+    line = max(round(max(picture.size) / 400), 1)
+    font = ImageFont.load_default(max(round(max(picture.size) / 45), 10))
+
+    for i in reversed(range(len(boxes))):
+        box, label = boxes[i].tolist(), int(labels[i])
+        text = label_names[label] + ("" if scores is None else f" {scores[i]:.2f}")
+        _, _, width, height = pen.textbbox((0, 0), f"{text} ", font)
+        x, y = max(min(box[0], picture.width - width), 0), max(box[1] - height - line, 0)
+        pen.rectangle(box, outline=_colour(label), width=line)
+        pen.rectangle((x, y, x + width, y + height + line), fill=_colour(label))
+        pen.text((x + line, y), text, "black", font)
+    return picture
+
+
+def contact_sheet(pictures: Sequence[Image.Image]) -> Image.Image:
+    """Several pictures in a grid."""
+    width, height = SHEET_CELL
+    columns, rows = min(len(pictures), SHEET_COLUMNS), -(-len(pictures) // SHEET_COLUMNS)
+    sheet = Image.new("RGB", (columns * width, rows * height), "white")
+    for i, picture in enumerate(pictures):
+        cell = ImageOps.pad(picture, (width - 4, height - 4), color="white")
+        sheet.paste(cell, (i % columns * width + 2, i // columns * height + 2))
+    return sheet

@@ -1,0 +1,32 @@
+"""What the program says to its user. All of it goes to stderr."""
+
+import logging
+import sys
+
+from tqdm import tqdm
+
+log = logging.getLogger("frcnn")
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The command line shows it as one line, with no trace."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's exception, to quote as a cause."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def show_messages() -> None:
+    """Print the log, without tearing a progress bar."""
+    log.handlers = [_AboveProgressBar()]
+    log.setLevel(logging.INFO)
+    log.propagate = False

@@ -1,0 +1,101 @@
+"""PASCAL VOC's average precision (Everingham et al. 2010), by the devkit's rules."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from utils.messages import UserError
+
+MIN_IOU = 0.5
+
+
+class Truth(NamedTuple):
+    """Every true box of a split."""
+
+    pictures: np.ndarray  # int [M]
+    labels: np.ndarray  # int [M]
+    boxes: np.ndarray  # [M, 4]
+    difficult: np.ndarray  # bool [M]
+
+
+class Found(NamedTuple):
+    """Every detection on a split, numbered as its Truth is."""
+
+    pictures: np.ndarray  # int [D]
+    labels: np.ndarray  # int [D]
+    boxes: np.ndarray  # [D, 4]
+    scores: np.ndarray  # [D]
+
+
+class Scores(NamedTuple):
+    map: float
+    metric: str
+    ap: dict[str, float]  # classes with no box to find have no AP
+
+    def table(self) -> str:
+        rows = [*self.ap.items(), ("mAP", self.map)]
+        width = max(len(name) for name in ("class", *self.ap)) + 2
+        lines = [f"{name:<{width}}{value:.4f}" for name, value in rows]
+        return "\n".join([f"{'class':<{width}}AP ({self.metric}, IoU {MIN_IOU})", *lines])
+
+
+def voc_scores(found: Found, truth: Truth, label_names: Sequence[str], metric: str) -> Scores:
+    best_first = np.argsort(-found.scores, kind="stable")
+    found = Found(*(column[best_first] for column in found))
+    n_objects = np.bincount(truth.labels[~truth.difficult], minlength=len(label_names))
+    if not n_objects.any():
+        raise UserError("the pictures to be scored have no boxes, or only difficult ones")
+
+    # The best detection of a box is right and any later one is wrong. On a difficult box,
+    # none of them counts.
+    matches = _best_matches(found, truth, len(label_names))
+    right = np.zeros(len(matches), bool)
+    right[np.unique(matches, return_index=True)[1]] = True
+    right &= matches >= 0
+    counts = (matches < 0) | ~truth.difficult[matches]
+
+    ap = {
+        name: average_precision(right[counts & (found.labels == label)], n_objects[label], metric)
+        for label, name in enumerate(label_names)
+        if n_objects[label]
+    }
+    return Scores(float(np.mean(list(ap.values()))), metric, ap)
+
+
+def _best_matches(found: Found, truth: Truth, n_classes: int) -> np.ndarray:
+    """For each detection, the true box of its picture and class that it overlaps most, or -1."""
+    truth_keys = truth.pictures * n_classes + truth.labels
+    order = np.argsort(truth_keys, kind="stable")
+    keys = found.pictures * n_classes + found.labels
+    first, end = (np.searchsorted(truth_keys[order], keys, side) for side in ("left", "right"))
+
+    matches, best = np.full(len(keys), -1), np.zeros(len(keys))
+    # Round k tries every detection against the k-th box of its own picture and class.
+    active = np.arange(len(keys))
+    for k in range((end - first).max(initial=0)):
+        active = active[first[active] + k < end[active]]
+        candidates = order[first[active] + k]
+        iou = _paired_iou(found.boxes[active], truth.boxes[candidates])
+        better = (iou >= MIN_IOU) & (iou > best[active])
+        matches[active[better]], best[active[better]] = candidates[better], iou[better]
+    return matches
+
+
+def _paired_iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    shared = (np.minimum(a[:, 2:], b[:, 2:]) - np.maximum(a[:, :2], b[:, :2])).clip(0).prod(1)
+    areas = (a[:, 2:] - a[:, :2]).clip(0).prod(1) + (b[:, 2:] - b[:, :2]).prod(1)
+    return shared / (areas - shared)
+
+
+def average_precision(right: np.ndarray, n_objects: int, metric: str) -> float:
+    """`right` says which of a class's detections were, from the best score down."""
+    n_right = np.cumsum(right)
+    precision = n_right / np.arange(1, len(right) + 1)
+    best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
+    if metric == "voc12":
+        return float(best_from_here[right].sum() / n_objects)
+    # In whole numbers, so that a recall of exactly 0.3 reaches its step.
+    steps = np.searchsorted(10 * n_right, np.arange(11) * n_objects)
+    return float(np.append(best_from_here, 0)[steps].mean())

@@ -1,0 +1,88 @@
+"""From a user's picture to the network's input: a uint8 tensor, resized, then normalised."""
+
+import os
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from utils.images import read_image, to_rgb
+from utils.messages import UserError
+
+Picture = str | os.PathLike | Image.Image | np.ndarray | Tensor
+
+
+def to_tensor(picture: Picture) -> Tensor:
+    """uint8 RGB `[3, H, W]` from a path, a PIL image, an array or a tensor.
+
+    Arrays and tensors are grey, RGB or RGBA, with the channels first, last or absent.
+    """
+    if isinstance(picture, str | os.PathLike):
+        picture = read_image(os.fspath(picture))
+    elif isinstance(picture, Image.Image):
+        picture = to_rgb(picture)
+
+    if isinstance(picture, Tensor):
+        pixels, likely_axes = picture.detach().cpu(), (0, 2)
+    else:
+        pixels, likely_axes = torch.from_numpy(np.require(picture, requirements="CW")), (2, 0)
+    if pixels.ndim == 2:
+        pixels = pixels.unsqueeze(likely_axes[0])
+    axes = [a for a in likely_axes if pixels.ndim == 3 and pixels.shape[a] in (1, 3, 4)]
+    if not axes or not pixels.numel():
+        raise UserError(f"a picture needs 1, 3 or 4 channels, not the shape {tuple(pixels.shape)}")
+    return _to_uint8(pixels.movedim(axes[0], 0)[:3]).expand(3, -1, -1)
+
+
+def _to_uint8(pixels: Tensor) -> Tensor:
+    if pixels.dtype == torch.uint8:
+        return pixels
+    if pixels.dtype == torch.uint16:
+        return (pixels.int() >> 8).byte()
+    values = pixels.float()
+    # The margins allow for the overshoot that interpolation leaves.
+    if pixels.dtype == torch.bool or (pixels.is_floating_point() and values.max() < 1.5):
+        values = values * 255
+    if not (values.min() > -64 and values.max() < 384):
+        raise UserError("pixels must lie in 0..255, or in 0..1 as floats; do not normalise them")
+    return values.round().clamp(0, 255).byte()
+
+
+def resize(image: Tensor, min_size: int, max_size: int) -> tuple[Tensor, float]:
+    """Bring the short side to `min_size`, or the long one to `max_size` if that comes first."""
+    size = image.shape[1:]
+    scale = min(min_size / min(size), max_size / max(size))
+    new_size = tuple(max(round(side * scale), 1) for side in size)
+    if new_size != size:
+        pixels = image[None].contiguous(memory_format=torch.channels_last)
+        image = F.interpolate(pixels, new_size, mode="bilinear", antialias=True)[0]
+    return image, scale
+
+
+class Normalize(nn.Module):
+    """uint8 RGB to what the ImageNet weights were trained on, and back. Channels are axis -3."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, caffe: bool = False) -> None:
+        super().__init__()
+        self.bgr = caffe
+        if caffe:
+            # These are RGB means on BGR planes. The published weights learnt it so.
+            mean, std = [122.7717, 115.9465, 102.9801], [1.0, 1.0, 1.0]
+        else:
+            mean = [255 * value for value in (0.485, 0.456, 0.406)]
+            std = [255 * value for value in (0.229, 0.224, 0.225)]
+        for name, values in (("mean", mean), ("std", std)):
+            self.register_buffer(name, torch.tensor(values, device="cpu").view(3, 1, 1), False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return ((images.flip(-3) if self.bgr else images) - self.mean) / self.std
+
+    def inverse(self, normalized: Tensor) -> Tensor:
+        """uint8 RGB again, for display."""
+        images = (normalized * self.std + self.mean).round().clamp(0, 255).byte()
+        return images.flip(-3) if self.bgr else images
