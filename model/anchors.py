@@ -1,0 +1,29 @@
+"""Anchors: the reference boxes at every cell of the feature map (section 3.1.1)."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+
+class Anchors(nn.Module):
+    """One anchor for each ratio (height over width) and size (root of the area) at each cell."""
+
+    base: Tensor  # [A, 4], centred on the origin
+
+    def __init__(self, sizes: Sequence[float], ratios: Sequence[float], stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+        extents = [(s / math.sqrt(r), s * math.sqrt(r)) for r in ratios for s in sizes]
+        half = torch.tensor(extents, device="cpu") / 2
+        self.register_buffer("base", torch.cat([-half, half], 1), persistent=False)
+
+    def forward(self, height: int, width: int) -> Tensor:
+        """`[height * width * A, 4]`, ordered by row, then column, then shape."""
+        ys, xs = (
+            (torch.arange(cells, device=self.base.device) + 0.5) * self.stride
+            for cells in (height, width)
+        )
+        y, x = torch.meshgrid(ys, xs, indexing="ij")
+        return (torch.stack([x, y, x, y], -1)[:, :, None] + self.base).reshape(-1, 4)

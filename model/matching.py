@@ -1,0 +1,63 @@
+"""Matching candidate boxes (anchors or proposals) to the truth, and sampling some to train on."""
+
+import torch
+from torch import Tensor
+
+from utils.boxes import bbox_iou
+from utils.structures import BACKGROUND, IGNORE
+
+MAX_PAIRS = 2**22  # overlaps held at once, so that a crowded picture needs no more memory
+
+
+def match(
+    candidates: Tensor,
+    usable: Tensor,
+    boxes: Tensor,
+    labels: Tensor,
+    *,
+    pos_iou: float,
+    neg_iou: float,
+    best_for_each_box: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Label `[B, N, 4]` candidates by the true box `[B, G, 4]` that each overlaps most.
+
+    From `pos_iou` up a candidate takes that box's label, below `neg_iou` it is background, and
+    in between, or if it is not `usable`, it is ignored. With `best_for_each_box`, an object's
+    best candidates are positive however little they overlap it.
+    Returns the labels and the boxes' indices, both `[B, N]`.
+    """
+    best_iou = torch.zeros_like(usable, dtype=torch.float32)
+    best_box = torch.zeros_like(usable, dtype=torch.int64)
+    chosen = torch.zeros_like(usable)
+
+    chunk = max(MAX_PAIRS // usable.numel(), 1)
+    for first in range(0, boxes.shape[1], chunk):
+        part = slice(first, first + chunk)
+        real = usable[:, :, None] & (labels[:, None, part] != BACKGROUND)
+        iou = bbox_iou(candidates, boxes[:, part]).where(real, -1)  # [B, N, chunk]
+
+        part_iou, part_box = iou.max(2)
+        best_box = torch.where(part_iou > best_iou, part_box + first, best_box)
+        best_iou = torch.maximum(part_iou, best_iou)
+        if best_for_each_box:
+            is_best = (iou == iou.amax(1, keepdim=True)) & (iou > 0)
+            chosen |= (is_best & (labels[:, None, part] > BACKGROUND)).any(2)
+
+    otherwise = torch.where(usable & (best_iou < neg_iou), BACKGROUND, IGNORE)
+    return labels.gather(1, best_box).where(chosen | (best_iou >= pos_iou), otherwise), best_box
+
+
+def sample(labels: Tensor, count: int, pos_ratio: float) -> tuple[Tensor, Tensor]:
+    """Draw `count` of each row at random: positives up to their share, and background after.
+
+    Returns the indices and their labels. Where too few exist, the rest are labelled IGNORE.
+    """
+    # The largest k of some random keys are a uniform sample, and always of the same shape.
+    keys = torch.rand_like(labels, dtype=torch.float32)
+    count = min(count, labels.shape[1])
+    positive_keys, positives = keys.where(labels > BACKGROUND, -1).topk(int(count * pos_ratio))
+
+    priority = keys.where(labels == BACKGROUND, -1)
+    priority.scatter_reduce_(1, positives, torch.where(positive_keys >= 0, 2.0, -1.0), "amax")
+    priority, indices = priority.topk(count)
+    return indices, labels.gather(1, indices).where(priority >= 0, IGNORE)
