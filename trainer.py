@@ -1,0 +1,207 @@
+"""Training and evaluating a detector."""
+
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from tqdm import tqdm
+
+from config import Precision, Recipe, Scoring, TrainOptions
+from data.detections import score_detections
+from data.index import Index
+from data.loader import training_loader
+from data.sources import TrainingData
+from model.faster_rcnn import FasterRCNN
+from model.ops.cuda import has_kernels
+from model.ops.graphs import GraphedStep
+from model.storage import save_model
+from utils.dashboard.panes import Dashboard
+from utils.drawing import contact_sheet, draw_boxes
+from utils.hardware import autocast, pick_dtype, pick_workers
+from utils.labels import match_names
+from utils.messages import UserError, log
+from utils.meters import StepMeter
+from utils.metrics import Found, Scores
+from utils.optimizers import learning_rate, make_optimizer, set_learning_rate
+from utils.prefetch import prefetch
+from utils.preprocess import Picture, to_tensor
+from utils.run_folder import RunFolder
+from utils.structures import BACKGROUND, Batch, LossReport
+
+EVAL_SCORE_THRESH = 0.05
+PROGRESS_SECONDS = 0.5  # reading the losses waits for the GPU, so the bar does so only this often
+SHEET_PICTURES = 6
+
+
+class FasterRCNNTrainer:
+    """`train_step` learns from one batch. Put the model on its device first."""
+
+    def __init__(
+        self,
+        model: FasterRCNN,
+        recipe: Recipe = Recipe(),
+        precision: Precision = "auto",
+        cuda_graphs: bool = True,
+    ) -> None:
+        self.model, self.recipe, self.precision = model.train(), recipe, precision
+        self.device = next(model.parameters()).device
+        self.dtype = pick_dtype(precision, self.device)
+        self.optimizer = make_optimizer(model, recipe)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self._run_step: Callable[[Batch], LossReport] = self._step
+        if cuda_graphs and has_kernels(self.device):
+            self._run_step = GraphedStep(self._step)
+
+    def train_step(self, batch: Batch) -> LossReport:
+        """The model's losses and their sum, `total_loss`, as they were before the update."""
+        return self._run_step(batch.to(self.device))
+
+    def _step(self, batch: Batch) -> LossReport:
+        with autocast(self.device, self.dtype):
+            losses, confusion = self.model.losses(batch)
+        losses["total_loss"] = torch.stack(list(losses.values())).sum()
+
+        self.scaler.scale(losses["total_loss"]).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return LossReport({name: loss.detach() for name, loss in losses.items()}, confusion)
+
+
+class TrainingRun:
+    """A trainer taken through its epochs, with the logging, scoring and saving between them."""
+
+    def __init__(
+        self,
+        trainer: FasterRCNNTrainer,
+        data: TrainingData,
+        options: TrainOptions,
+        scoring: Scoring,
+        folder: RunFolder,
+        dashboard: Dashboard,
+    ) -> None:
+        self.trainer, self.model, self.recipe = trainer, trainer.model, trainer.recipe
+        self.data, self.options, self.scoring = data, options, scoring
+        self.folder, self.dashboard = folder, dashboard
+        workers = pick_workers(options.num_workers, trainer.device)
+        self.loader = training_loader(
+            data.train, self.model.config, self.recipe, trainer.device, workers
+        )
+        self.step = 0
+
+    def fit(self) -> None:
+        _, val, test = self.data
+        self.dashboard.text("classes", self.model.label_names)
+        if not (val or test):
+            log.warning("There is no validation or test split, so nothing will be scored")
+
+        best_map, scores = -1.0, None
+        for epoch in range(1, self.recipe.epoch + 1):
+            self._train_epoch(epoch)
+            save_model(self.model, self.folder.path / "last.pt", epoch)
+            scores = self._score("val", val, epoch) if val else None
+            # Only validation may choose. With none, the best is the latest.
+            if not scores or scores.map >= best_map:
+                best_map = scores.map if scores else best_map
+                save_model(self.model, self.folder.path / "best.pt", epoch)
+            if test and (not val or epoch == self.recipe.epoch):
+                scores = self._score("test", test, epoch)
+
+        if scores:
+            log.info(f"last.pt on the {'test' if test else 'validation'} split:\n{scores.table()}")
+        log.info(f"Checkpoints: {self.folder.path / 'best.pt'} and last.pt")
+        log.info(f"See the detections in {self._save_sheet(test or val or self.data.train)}")
+
+    def _train_epoch(self, epoch: int) -> None:
+        total_steps = self.recipe.epoch * len(self.loader)
+        meter, shown = StepMeter(), 0.0
+        title = f"epoch {epoch}/{self.recipe.epoch}"
+        layout = "{desc} {percentage:3.0f}%|{bar}| {rate_noinv_fmt}, {remaining} left{postfix}"
+        count = len(self.data.train)
+        with tqdm(
+            desc=title, total=count, unit=" images", bar_format=layout, mininterval=0.5
+        ) as bar:
+            for batch in self.loader:
+                lr = learning_rate(self.recipe, self.step, total_steps)
+                set_learning_rate(self.trainer.optimizer, lr)
+                meter.add(self.trainer.train_step(batch))
+                self.step += 1
+
+                if time.monotonic() - shown > PROGRESS_SECONDS:
+                    shown = time.monotonic()
+                    bar.set_postfix_str(_brief(meter.means()), refresh=False)
+                bar.update(len(batch.images))
+                if self.step % self.options.plot_every == 0 or self.step % len(self.loader) == 0:
+                    self._report(meter, epoch, lr, batch)
+                    meter = StepMeter()
+
+    def _report(self, meter: StepMeter, epoch: int, lr: float, batch: Batch) -> None:
+        values = {**meter.means(), "lr": lr}
+        self.folder.record(epoch=epoch, step=self.step, **values)
+        if not self.dashboard.connection:
+            return
+        for name, value in values.items():
+            self.dashboard.plot(name, self.step, value)
+
+        names = self.model.label_names
+        height, width = batch.sizes[0].int().tolist()
+        image, real = batch.images[0, :, :height, :width], batch.labels[0] > BACKGROUND
+        truth = draw_boxes(image, names, batch.boxes[0, real], batch.labels[0, real] - 1)
+        self.dashboard.picture("ground truth", truth)
+        self.dashboard.picture("prediction", self._draw_prediction(image))
+        for stage, counts in meter.confusion.items():
+            classes = names if len(counts) == len(names) + 1 else ["object"]
+            self.dashboard.confusion(
+                f"{stage} confusion", counts.cpu().numpy(), ["(background)", *classes]
+            )
+
+    def _score(self, split: str, index: Index, epoch: int) -> Scores:
+        scores = evaluate(self.model, index, self.scoring, self.trainer.precision)
+        self.folder.record(epoch=epoch, step=self.step, split=split, **scores._asdict())
+        self.dashboard.plot(f"{split} mAP", epoch, scores.map, xlabel="epoch")
+        log.info(f"epoch {epoch}: {split} mAP {scores.map:.4f}")
+        return scores
+
+    def _draw_prediction(self, picture: Picture) -> Image.Image:
+        image = to_tensor(picture)
+        (detections,) = self.model.predict(image, precision=self.trainer.precision)
+        return draw_boxes(image, self.model.label_names, *detections)
+
+    def _save_sheet(self, index: Index) -> Path:
+        path = self.folder.path / "detections.jpg"
+        pictures = [self._draw_prediction(image) for image in index.images[:SHEET_PICTURES]]
+        contact_sheet(pictures).save(path, quality=90)
+        return path
+
+
+def _brief(losses: dict[str, float]) -> str:
+    """The total first, as a narrow terminal cuts off the end."""
+    parts = sorted(losses.items(), key=lambda item: item[0] != "total_loss")
+    return " ".join(f"{name.removesuffix('_loss')} {value:.3f}" for name, value in parts)
+
+
+def evaluate(
+    model: FasterRCNN, index: Index, scoring: Scoring = Scoring(), precision: Precision = "auto"
+) -> Scores:
+    """Score a model on a split. Their classes are matched by name."""
+    index = index.head(scoring.test_num)
+    label_of = np.array(match_names(model.label_names, index.label_names))
+    if index.label_names and (label_of < 0).all():
+        raise UserError(
+            f"the model finds {', '.join(model.label_names)}, "
+            f"but the data has {', '.join(index.label_names)}"
+        )
+    if unknown := [name for i, name in enumerate(index.label_names) if i not in label_of]:
+        log.warning(f"The model does not know these classes, which score 0: {', '.join(unknown)}")
+
+    threads = pick_workers(scoring.test_num_workers, next(model.parameters()).device)
+    images: Iterable[Picture] = prefetch(to_tensor, index.images, threads)
+    images = tqdm(images, "scoring", len(index), leave=False, unit=" images", mininterval=0.5)
+    results = model.predict(images, EVAL_SCORE_THRESH, precision)
+
+    pictures = np.repeat(np.arange(len(index)), [len(result.scores) for result in results])
+    boxes, labels, scores = (torch.cat(column).numpy() for column in zip(*results, strict=True))
+    return score_detections(Found(pictures, label_of[labels], boxes, scores), index, scoring.metric)
