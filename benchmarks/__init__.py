@@ -1,0 +1,1 @@
+"""Timings beside torchvision. Run them as modules: `python -m benchmarks.detector`."""

@@ -1,0 +1,83 @@
+"""What several test files need."""
+
+import os
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from config import ModelConfig
+from model import build_model
+from utils.structures import Sample, make_batch
+
+ROOT = Path(__file__).resolve().parent.parent
+SMALL = {"min_size": 96, "anchor_sizes": (16, 32, 64), "min_proposal_size": 2, "rois": 16}
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def require(present, what):
+    """Skip a test for want of something, except in CI, which must have it."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / name
+    require(path.exists(), f"../shared/{name}")
+    return path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def random_boxes(*shape, height=200, width=300, largest=0.6):
+    extent = torch.tensor([width, height])
+    size = (0.03 + torch.rand(*shape, 2) * (largest - 0.03)) * extent
+    corner = torch.rand(*shape, 2) * (extent - size)
+    return torch.cat([corner, corner + size], -1)
+
+
+def random_sample(height=96, width=128, boxes=3, largest=0.6):
+    image = torch.randint(256, (3, height, width), dtype=torch.uint8)
+    truth = random_boxes(boxes, height=height, width=width, largest=largest)
+    return Sample(image, truth, torch.randint(1, 4, (boxes,)), 1.0)
+
+
+def random_batch(count=2, **options):
+    return make_batch([random_sample(**options) for _ in range(count)])
+
+
+def small_model(names=("a", "b", "c"), **changes):
+    config = ModelConfig(**{"backbone": "resnet18", "test_proposals": 30, **SMALL, **changes})
+    return build_model(names, config, pretrained=False)
+
+
+def voc_xml(objects=(("dog", 11, 21, 40, 50),), size=(80, 60), head=""):
+    """Objects are (name, xmin, ymin, xmax, ymax), and perhaps more XML. Size is width, height."""
+    if size:
+        head += f"<size><width>{size[0]}</width><height>{size[1]}</height></size>"
+    items = "".join(
+        f"<object><name>{name}</name>{''.join(more)}<bndbox><xmin>{x1}</xmin><ymin>{y1}</ymin>"
+        f"<xmax>{x2}</xmax><ymax>{y2}</ymax></bndbox></object>\n"
+        for name, x1, y1, x2, y2, *more in objects
+    )
+    return f"<annotation>{head}\n{items}</annotation>"
+
+
+def write_voc(root, annotations, splits=None, size=(80, 60)):
+    """A VOC folder from {id: XML text}, with noise for pictures."""
+    for folder in ("Annotations", "JPEGImages", "ImageSets/Main"):
+        (root / folder).mkdir(parents=True)
+    noise = np.random.default_rng(0).integers(256, size=(size[1], size[0], 3), dtype=np.uint8)
+    for name, xml in annotations.items():
+        (root / f"Annotations/{name}.xml").write_text(xml, encoding="utf-8")
+        Image.fromarray(noise).save(root / f"JPEGImages/{name}.jpg")
+    for split, ids in ({"trainval": annotations} if splits is None else splits).items():
+        (root / f"ImageSets/Main/{split}.txt").write_text("\n".join(ids), encoding="utf-8")
+    return root

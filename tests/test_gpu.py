@@ -1,0 +1,123 @@
+"""What only a real GPU can show."""
+
+import copy
+import sys
+
+import pytest
+import torch
+import torchvision
+from helpers import needs_gpu, random_batch, random_boxes, random_sample, small_model
+
+from config import Recipe
+from model import matching
+from model.ops import cuda
+from model.ops.nms import batched_nms
+from model.ops.roi import roi_pool
+from trainer import FasterRCNNTrainer
+from utils.optimizers import set_learning_rate
+
+
+@pytest.fixture
+def no_cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    cuda._modules.cache_clear()
+    yield
+    cuda._modules.cache_clear()
+
+
+@pytest.fixture
+def exact_fp32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def test_cuda_without_cupy_says_so_once(no_cupy, caplog):
+    assert not cuda.has_kernels(torch.device("cpu"))
+    assert not caplog.records
+    assert not any(cuda.has_kernels(torch.device("cuda", 0)) for _ in range(2))
+    assert ["torchvision.ops" in message for message in caplog.messages] == [True]
+
+
+@needs_gpu
+def test_training_and_prediction_work_without_cupy(no_cupy):
+    model = small_model().cuda()
+    trainer = FasterRCNNTrainer(model)
+    for _ in range(3):
+        assert trainer.train_step(random_batch()).losses["total_loss"].isfinite()
+    assert len(model.predict(random_sample().image, 0)[0].boxes)
+
+
+@needs_gpu
+def test_nms_at_training_size():
+    boxes, scores = random_boxes(2, 12000, largest=0.3), torch.randperm(24000).view(2, -1).float()
+    kept, valid = batched_nms(boxes.cuda(), scores.cuda(), 0.7, 2000)
+    assert valid.all()
+    for i in range(2):
+        assert torch.equal(kept[i].cpu(), torchvision.ops.nms(boxes[i], scores[i], 0.7)[:2000])
+
+
+@needs_gpu
+def test_kernels_follow_the_current_stream():
+    features, rois = torch.zeros(1, 8, 13, 19, device="cuda"), random_boxes(1, 9).cuda()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # a kernel on another stream would run before the fill
+        assert (roi_pool(features.fill_(1), rois, 2, 1 / 16) == 1).all()
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("adam", [False, True])
+def test_a_step_never_waits_for_the_gpu(precision, adam):
+    trainer = FasterRCNNTrainer(small_model().cuda(), Recipe(use_adam=adam), precision, False)
+    batch = random_batch().to(trainer.device)
+    trainer.train_step(batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        report = trainer.train_step(batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert report.losses["total_loss"].isfinite()
+
+
+@needs_gpu
+@pytest.mark.parametrize("backbone", ["vgg16", "resnet18"])
+def test_the_gpu_detects_what_the_cpu_does(exact_fp32, backbone):
+    model, image = small_model(backbone=backbone), random_sample().image
+    (expected,) = model.predict(image, 0.05, "fp32")
+    (found,) = model.cuda().predict(image, 0.05, "fp32")
+    assert len(expected.boxes) > 5
+    torch.testing.assert_close(found, expected, atol=1e-2, rtol=1e-4)
+
+
+@needs_gpu
+@pytest.mark.parametrize("adam", [False, True])
+def test_replayed_steps_learn_what_plain_ones_do(exact_fp32, monkeypatch, adam):
+    def fixed_keys(labels, dtype):
+        return (torch.arange(labels.shape[1], device="cuda") * 0.618 % 1).expand_as(labels)
+
+    monkeypatch.setattr(matching.torch, "rand_like", fixed_keys)
+    batches = [random_batch(width=width) for width in (128, 160) * 5]
+    start = small_model().cuda()
+
+    def train(graphs):
+        trainer = FasterRCNNTrainer(copy.deepcopy(start), Recipe(use_adam=adam), "fp32", graphs)
+        losses = []
+        for step, batch in enumerate(batches):
+            set_learning_rate(trainer.optimizer, 1e-5 / (1 + step))
+            losses.append(trainer.train_step(batch).losses["total_loss"])
+        return torch.stack(losses), trainer.model.head.fc7.weight - start.head.fc7.weight
+
+    (losses, change), (plain_losses, plain_change) = train(True), train(False)
+    torch.testing.assert_close(losses, plain_losses, rtol=2e-2, atol=0)
+    assert (change - plain_change).norm() < 0.05 * plain_change.norm()
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_replayed_steps_draw_new_samples(precision):
+    trainer = FasterRCNNTrainer(small_model().cuda(), precision=precision)
+    set_learning_rate(trainer.optimizer, 0)
+    batch = random_batch()
+    losses = [trainer.train_step(batch).losses["total_loss"] for _ in range(6)]
+    assert len(torch.stack(losses).unique()) == 6
