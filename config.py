@@ -77,7 +77,6 @@ class TrainOptions:
     pretrained: bool = flag(True, "start the backbone from ImageNet weights")
     pretrained_path: str | None = flag(None, "a local file of them, in place of the download")
     num_workers: int | None = flag(None, "loader processes; None suits the device", least=0)
-    cuda_graphs: bool = flag(True, "on a GPU, record the training step and replay it")
     visdom: bool = flag(True, "show the run live in a browser")
     port: int = flag(8097, "visdom's port", least=1, most=65535)
     plot_every: int = flag(40, "steps between updates of the dashboard and the log", least=1)

@@ -54,7 +54,7 @@ def train(**flags: Any) -> None:
     torch.manual_seed(recipe.seed)
     model = starting_model(data.train.label_names, config, options, start).to(device)
     del start
-    trainer = FasterRCNNTrainer(model, recipe, hardware.precision, options.cuda_graphs)
+    trainer = FasterRCNNTrainer(model, recipe, hardware.precision)
 
     folder = RunFolder(
         options.out, options.env, {k: v for g in groups for k, v in asdict(g).items()}

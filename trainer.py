@@ -1,7 +1,7 @@
 """Training and evaluating a detector."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +15,7 @@ from data.index import Index
 from data.loader import training_loader
 from data.sources import TrainingData
 from model.faster_rcnn import FasterRCNN
-from model.ops.cuda import has_kernels
-from model.ops.graphs import GraphedStep
+from model.ops.graphs import Replayer
 from model.storage import save_model
 from utils.dashboard.panes import Dashboard
 from utils.drawing import contact_sheet, draw_boxes
@@ -40,24 +39,22 @@ class FasterRCNNTrainer:
     """`train_step` learns from one batch. Put the model on its device first."""
 
     def __init__(
-        self,
-        model: FasterRCNN,
-        recipe: Recipe = Recipe(),
-        precision: Precision = "auto",
-        cuda_graphs: bool = True,
+        self, model: FasterRCNN, recipe: Recipe = Recipe(), precision: Precision = "auto"
     ) -> None:
         self.model, self.recipe, self.precision = model.train(), recipe, precision
         self.device = next(model.parameters()).device
         self.dtype = pick_dtype(precision, self.device)
         self.optimizer = make_optimizer(model, recipe)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
-        self._run_step: Callable[[Batch], LossReport] = self._step
-        if cuda_graphs and has_kernels(self.device):
-            self._run_step = GraphedStep(self._step)
+        self.replayer = Replayer()
 
     def train_step(self, batch: Batch) -> LossReport:
         """The model's losses and their sum, `total_loss`, as they were before the update."""
-        return self._run_step(batch.to(self.device))
+        return self.replayer(self.model, self._step, batch.to(self.device), *self._rates())
+
+    def _rates(self) -> list[object]:
+        # A recording follows a rate that is changed in place, but not one that is replaced.
+        return [(g["lr"], g["weight_decay"]) for g in self.optimizer.param_groups]
 
     def _step(self, batch: Batch) -> LossReport:
         with autocast(self.device, self.dtype):

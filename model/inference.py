@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from model.ops.graphs import detection_replayer
 from utils.boxes import clip_bbox, resize_bbox
 from utils.hardware import autocast, pick_dtype
 from utils.preprocess import Picture, resize, to_tensor
@@ -39,16 +41,21 @@ def predict_pictures(
     pictures = [images] if isinstance(images, Picture) and not is_stack else images
     # One at a time: padding, and the kernels that libraries pick for each batch size, would make
     # a picture's detections depend on its companions.
-    device = model.loc_std.device
-    with evaluating(model), autocast(device, pick_dtype(precision, device)):
-        return [_predict(model, to_tensor(p), score_thresh) for p in pictures]  # type: ignore[union-attr]
+    dtype = pick_dtype(precision, model.loc_std.device)
+    with evaluating(model):
+        return [_predict(model, to_tensor(p), score_thresh, dtype) for p in pictures]  # type: ignore[union-attr]
 
 
-def _predict(model: "FasterRCNN", image: Tensor, score_thresh: float) -> Detections:
+def _predict(
+    model: "FasterRCNN", image: Tensor, score_thresh: float, dtype: torch.dtype
+) -> Detections:
     resized, scale = resize(image, model.config.min_size, model.config.max_size)
     batch = make_batch([Sample(resized, torch.empty(0, 4), torch.empty(0), scale)])
-    padded = model.detect(batch.to(model.loc_std.device), score_thresh)
-    boxes, labels, scores = (tensor[0].cpu() for tensor in padded)
+    device, replayer = model.loc_std.device, detection_replayer(model)
+    with replayer.lock, autocast(device, dtype):
+        detect = partial(model.detect, score_thresh=score_thresh)
+        padded = replayer(model, detect, batch.to(device), score_thresh, dtype)
+        boxes, labels, scores = (tensor[0].cpu() for tensor in padded)
 
     real = scores > -math.inf
     boxes = resize_bbox(boxes[real], resized.shape[1:], image.shape[1:])

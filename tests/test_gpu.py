@@ -2,6 +2,8 @@
 
 import copy
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from helpers import needs_gpu, random_batch, random_boxes, random_sample, small_
 from config import Recipe
 from model import matching
 from model.ops import cuda
+from model.ops.graphs import detection_replayer
 from model.ops.nms import batched_nms
 from model.ops.roi import roi_pool
 from trainer import FasterRCNNTrainer
@@ -69,7 +72,7 @@ def test_kernels_follow_the_current_stream():
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("adam", [False, True])
 def test_a_step_never_waits_for_the_gpu(precision, adam):
-    trainer = FasterRCNNTrainer(small_model().cuda(), Recipe(use_adam=adam), precision, False)
+    trainer = FasterRCNNTrainer(small_model().cuda(), Recipe(use_adam=adam), precision)
     batch = random_batch().to(trainer.device)
     trainer.train_step(batch)
     torch.cuda.set_sync_debug_mode("error")
@@ -97,15 +100,17 @@ def test_replayed_steps_learn_what_plain_ones_do(exact_fp32, monkeypatch, adam):
         return (torch.arange(labels.shape[1], device="cuda") * 0.618 % 1).expand_as(labels)
 
     monkeypatch.setattr(matching.torch, "rand_like", fixed_keys)
-    batches = [random_batch(width=width) for width in (128, 160) * 5]
+    batches = [random_batch(width=width) for width in (128, 160) * 8]
     start = small_model().cuda()
 
     def train(graphs):
-        trainer = FasterRCNNTrainer(copy.deepcopy(start), Recipe(use_adam=adam), "fp32", graphs)
+        monkeypatch.setenv("FRCNN_CUDA_GRAPHS", str(int(graphs)))
+        trainer = FasterRCNNTrainer(copy.deepcopy(start), Recipe(use_adam=adam), "fp32")
         losses = []
         for step, batch in enumerate(batches):
             set_learning_rate(trainer.optimizer, 1e-5 / (1 + step))
             losses.append(trainer.train_step(batch).losses["total_loss"])
+        assert len(trainer.replayer.graphs) == 2 * graphs
         return torch.stack(losses), trainer.model.head.fc7.weight - start.head.fc7.weight
 
     (losses, change), (plain_losses, plain_change) = train(True), train(False)
@@ -119,5 +124,59 @@ def test_replayed_steps_draw_new_samples(precision):
     trainer = FasterRCNNTrainer(small_model().cuda(), precision=precision)
     set_learning_rate(trainer.optimizer, 0)
     batch = random_batch()
-    losses = [trainer.train_step(batch).losses["total_loss"] for _ in range(6)]
-    assert len(torch.stack(losses).unique()) == 6
+    losses = [trainer.train_step(batch).losses["total_loss"] for _ in range(8)]
+    assert trainer.replayer.graphs
+    assert len(torch.stack(losses).unique()) == 8
+
+
+@needs_gpu
+def test_a_replaced_learning_rate_is_not_replayed():
+    trainer, batch = FasterRCNNTrainer(small_model().cuda()), random_batch()
+    for _ in range(6):
+        trainer.train_step(batch)
+    for group in trainer.optimizer.param_groups:
+        group["lr"] = 0.0
+    before = trainer.model.head.fc7.weight.clone()
+    trainer.train_step(batch)
+    assert torch.equal(trainer.model.head.fc7.weight, before)
+
+
+@needs_gpu
+def test_a_step_that_waits_for_the_gpu_is_not_recorded(caplog):
+    trainer, seen = FasterRCNNTrainer(small_model().cuda()), []
+    losses = trainer.model.losses
+    trainer.model.losses = lambda batch: seen.append(batch.boxes.sum().item()) or losses(batch)
+    for _ in range(6):
+        trainer.train_step(random_batch())
+    assert len(seen) == 6
+    assert ["test_gpu.py" in message for message in caplog.messages] == [True]
+
+
+@needs_gpu
+def test_replayed_predictions_equal_plain_ones_on_any_thread():
+    model = small_model().cuda().eval()
+    images = [random_sample(width=width).image for width in (128, 160) * 12]
+    plain = [copy.deepcopy(model).predict(image, 0.05)[0] for image in images]
+    with ThreadPoolExecutor(4) as pool:
+        replayed = list(pool.map(lambda image: model.predict(image, 0.05)[0], images))
+    assert len(detection_replayer(model).graphs) == 2
+    torch.testing.assert_close(replayed, plain, atol=0, rtol=0)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.head.score.bias.data[1].add_(2),
+        lambda model: setattr(model.head, "score", torch.nn.Linear(256, 4).cuda()),
+        lambda model: setattr(model, "config", replace(model.config, nms_thresh=0.9)),
+        lambda model: model.extractor.register_forward_hook(lambda layer, x, y: y.flip(-1)),
+    ],
+)
+def test_predictions_follow_a_change_to_the_model(change):
+    model, image = small_model().cuda(), random_sample().image
+    before = model.predict([image] * 6, 0.05)[-1]
+    change(model)
+    (after,), (expected,) = model.predict(image, 0.05), copy.deepcopy(model).predict(image, 0.05)
+    torch.testing.assert_close(after, expected, atol=0, rtol=0)
+    assert not torch.equal(after.scores, before.scores)

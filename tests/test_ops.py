@@ -116,7 +116,7 @@ def assert_pools_like_torchvision(device, features, rois, size=7):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("channels", [1, 131])
+@pytest.mark.parametrize("channels", [1, 131, 516])
 def test_roi_pool_matches_torchvision(device, dtype, layout, channels):
     features = torch.randn(2, channels, 13, 19).to(dtype, memory_format=layout)
     assert_pools_like_torchvision(device, features, random_boxes(2, 5, largest=1))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -60,22 +61,19 @@ def _kernel(device: int, source: str, name: str) -> Any:
     return _modules(device)[source].get_function(name)
 
 
-class _TorchStream:
-    """PyTorch's current stream, in the protocol that cupy reads and older PyTorch lacks."""
+@cache
+def _cupy_stream(stream: torch.cuda.Stream) -> Any:
+    import cupy
 
-    def __init__(self, device: int) -> None:
-        self.handle = torch.cuda.current_stream(device).cuda_stream
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
+    # cupy reads this protocol, which older PyTorch streams lack.
+    protocol = SimpleNamespace(__cuda_stream__=lambda: (0, stream.cuda_stream))
+    return cupy.cuda.Stream.from_external(protocol)
 
 
 def launch(
     source: str, name: str, grid: tuple[int, ...], threads: int, *arguments: Argument
 ) -> None:
     """Queue a kernel on PyTorch's current stream. PyTorch owns all the memory; nothing waits."""
-    import cupy
-
     device = next(value for value in arguments if isinstance(value, Tensor)).device.index
-    with cupy.cuda.Device(device), cupy.cuda.Stream.from_external(_TorchStream(device)):
+    with torch.cuda.device(device), _cupy_stream(torch.cuda.current_stream(device)):
         _kernel(device, source, name)(grid, (threads,), kernel_arguments(arguments))

@@ -35,10 +35,16 @@ __device__ inline Span bin_span(float low, float high, float scale, int bin, int
   return {min(max(begin, 0), cells), min(max(end, 0), cells)};
 }
 
+// N neighbouring channels, which move to or from memory in one instruction.
+template <class T, int N>
+struct alignas(sizeof(T) * N) Pack {
+  T at[N];
+};
+
 // features [B, H, W, C] and rois [B, R, 4] give pooled and winners [B, R, size, size, C].
 // A winner is the cell y * W + x that held the first maximum, or -1 in an empty bin.
 // Grid: (R * size * size, B).
-template <class T>
+template <int N, class T>
 __device__ void pool(const T* features, const float* rois, int height, int width, int channels,
                      int size, float scale, T* pooled, int* winners) {
   long long bin = (long long)blockIdx.y * gridDim.x + blockIdx.x;
@@ -47,16 +53,19 @@ __device__ void pool(const T* features, const float* rois, int height, int width
   Span ys = bin_span(roi[1], roi[3], scale, blockIdx.x / size % size, size, height);
   features += (long long)blockIdx.y * height * width * channels;
 
-  for (int channel = threadIdx.x; channel < channels; channel += blockDim.x) {
-    T best = {};
-    int winner = -1;
+  for (int channel = threadIdx.x * N; channel < channels; channel += blockDim.x * N) {
+    Pack<T, N> best = {};
+    Pack<int, N> winner;
+    for (int i = 0; i < N; i++) winner.at[i] = -1;
     for (int y = ys.begin; y < ys.end; y++)
-      for (int x = xs.begin; x < xs.end; x++) {
-        T value = features[(long long)(y * width + x) * channels + channel];
-        if (winner < 0 || widen(value) > widen(best)) best = value, winner = y * width + x;
+      for (int cell = y * width + xs.begin; cell < y * width + xs.end; cell++) {
+        auto values = *(const Pack<T, N>*)(features + (long long)cell * channels + channel);
+        for (int i = 0; i < N; i++)
+          if (winner.at[i] < 0 || widen(values.at[i]) > widen(best.at[i]))
+            best.at[i] = values.at[i], winner.at[i] = cell;
       }
-    pooled[bin * channels + channel] = best;
-    winners[bin * channels + channel] = winner;
+    *(Pack<T, N>*)(pooled + bin * channels + channel) = best;
+    *(Pack<int, N>*)(winners + bin * channels + channel) = winner;
   }
 }
 
@@ -78,7 +87,10 @@ __device__ void unpool(const T* grad_pooled, const int* winners, int cells, int 
   extern "C" __global__ void roi_pool_##dtype(const T* features, const float* rois, int height, \
                                               int width, int channels, int size, float scale,   \
                                               T* pooled, int* winners) {                        \
-    pool(features, rois, height, width, channels, size, scale, pooled, winners);                \
+    if (channels % 4 == 0 && (unsigned long long)features % 16 == 0)                            \
+      pool<4>(features, rois, height, width, channels, size, scale, pooled, winners);           \
+    else                                                                                        \
+      pool<1>(features, rois, height, width, channels, size, scale, pooled, winners);           \
   }                                                                                             \
   extern "C" __global__ void roi_unpool_##dtype(const T* grad_pooled, const int* winners,       \
                                                 int cells, int channels, float* grad_features) {\
