@@ -11,7 +11,7 @@ from model.backbones import BACKBONES, Backbone, vgg16
 from model.imagenet import Pretrained
 from model.inference import predict_pictures
 from model.losses import cls_loss, confusion_matrix, loc_loss
-from model.ops.winograd import use_winograd
+from model.ops.cpu_layers import use_fast_cpu_layers
 from model.postprocess import select_detections
 from model.roi_head import RoIHead
 from model.rpn import ProposalCreator, RegionProposalNetwork
@@ -49,7 +49,7 @@ class FasterRCNN(nn.Module):
         self.anchor_target_creator = AnchorTargetCreator()
         self.proposal_target_creator = ProposalTargetCreator(config.rois)
 
-        use_winograd(self)
+        use_fast_cpu_layers(self)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def extract(self, batch: Batch) -> Tensor:

@@ -52,6 +52,8 @@ def _with_torchvision(ranked: Tensor, counts: Tensor, threshold: float, kept: Te
         # A box's fate depends only on better boxes, so a prefix that yields enough settles it.
         prefix, survivors = 0, kept[group, :0]
         while prefix < count and len(survivors) < limit:
-            prefix = min(2 * max(prefix, limit), count)
+            # Survivors thin out down the list, so aim well past what their rate so far implies.
+            prefix = 2 * limit * max(prefix, 1) // max(len(survivors), 1)
+            prefix = count if 2 * prefix > count else prefix
             survivors = torchvision.ops.nms(ranked[group, :prefix], ranks[:prefix], threshold)
         kept[group, : min(len(survivors), limit)] = survivors[:limit]

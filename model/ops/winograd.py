@@ -2,7 +2,7 @@
 
 Direct convolution already runs near a CPU's peak, so only fewer multiplications help. NNPACK,
 which ships inside PyTorch, gives the output and the input's gradient. The weight's gradient is
-computed here. Everywhere else (GPU, bf16, narrow layers, small maps) the layers are PyTorch's.
+computed here.
 """
 
 import math
@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 # F(4x4, 3x3): a 4x4 tile of output is A' [(G w G') * (B' x B)] A, for a 6x6 tile x of input.
 # Each matrix's Kronecker square applies it along both axes of a flattened tile at once.
@@ -46,7 +46,7 @@ MIN_CELLS = 1000  # on smaller maps, transforming the weights costs more than it
 
 
 @cache
-def _min_channels() -> float:
+def min_channels() -> float:
     """The narrowest input on which Winograd beats direct convolution on this CPU."""
     if not torch.backends.nnpack.is_available():  # this call also initialises NNPACK
         return math.inf
@@ -75,18 +75,20 @@ def _tiles(image: Tensor, border: int) -> Tensor:
 
 def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     inputs, outputs = x.shape[1], grad.shape[1]
-    total = x.new_zeros(36, outputs, inputs)
+    total, keep = x.new_empty(36, outputs, inputs), 0  # the first product overwrites it
     for image, image_grad in zip(x, grad, strict=True):
         x_tiles, grad_tiles = _tiles(image, border=1), _tiles(image_grad, border=0)
         rows = max(TILES_AT_ONCE // x_tiles.shape[3], 1)
         for xs, grads in zip(x_tiles.split(rows, 2), grad_tiles.split(rows, 2), strict=True):
             xs = (_B @ xs.reshape(36, -1)).view(36, -1, inputs)
             grads = (_A @ grads.reshape(16, -1)).view(36, -1, outputs)
-            total.baddbmm_(grads.mT, xs)
+            total, keep = total.baddbmm_(grads.mT, xs, beta=keep), 1
     return (_G @ total.view(36, -1)).view(3, 3, outputs, inputs).permute(2, 3, 0, 1)
 
 
-class _Winograd(torch.autograd.Function):
+class WinogradConvolution(torch.autograd.Function):
+    """A 3x3 convolution with stride 1 and padding 1."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
@@ -101,41 +103,3 @@ class _Winograd(torch.autograd.Function):
             _weight_gradient(x, grad) if wants_weight else None,
             grad.sum((0, 2, 3)) if wants_bias else None,
         )
-
-
-def _is_cpu_fp32(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-
-
-class WinogradConv2d(nn.Conv2d):
-    def forward(self, x: Tensor) -> Tensor:
-        if _is_cpu_fp32(x) and x.shape[2:].numel() >= MIN_CELLS:
-            if self.in_channels >= _min_channels():
-                return _Winograd.apply(x, self.weight, self.bias)
-            if self.out_channels >= _min_channels():
-                # The next layer is NNPACK's. Changing layout is cheapest on this narrow side.
-                return self._conv_forward(x.contiguous(), self.weight.contiguous(), self.bias)
-        return super().forward(x)
-
-
-class IndexFreeMaxPool2d(nn.MaxPool2d):
-    """PyTorch's pooling is slow in NNPACK's layout, and finds indices even when none are needed."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.requires_grad or not x.is_cpu:
-            return super().forward(x)
-        rows = torch.maximum(x[..., :-1:2, :], x[..., 1::2, :])
-        return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
-
-
-def use_winograd(network: nn.Module) -> None:
-    """Switch the layers that qualify, in place. Parameters and their names stay as they are."""
-    for layer in network.modules():
-        if type(layer) is nn.Conv2d:
-            shape = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups)
-            if shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and layer.padding_mode == "zeros":
-                layer.__class__ = WinogradConv2d
-        elif type(layer) is nn.MaxPool2d:
-            window = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
-            if window == (2, 2, 0, 1) and not (layer.ceil_mode or layer.return_indices):
-                layer.__class__ = IndexFreeMaxPool2d
