@@ -91,7 +91,6 @@ class TrainingRun:
 
     def fit(self) -> None:
         _, val, test = self.data
-        self.dashboard.text("classes", self.model.label_names)
         if not (val or test):
             log.warning("There is no validation or test split, so nothing will be scored")
 
@@ -131,7 +130,8 @@ class TrainingRun:
                     shown = time.monotonic()
                     bar.set_postfix_str(_brief(meter.means()), refresh=False)
                 bar.update(len(batch.images))
-                if self.step % self.options.plot_every == 0 or self.step % len(self.loader) == 0:
+                due = self.step % self.options.plot_every == 0
+                if due or self.step in (1, epoch * len(self.loader)):
                     self._report(meter, epoch, lr, batch)
                     meter = StepMeter()
 
@@ -140,8 +140,6 @@ class TrainingRun:
         self.folder.record(epoch=epoch, step=self.step, **values)
         if not self.dashboard.connection:
             return
-        for name, value in values.items():
-            self.dashboard.plot(name, self.step, value)
 
         names = self.model.label_names
         height, width = batch.sizes[0].int().tolist()
@@ -149,6 +147,9 @@ class TrainingRun:
         truth = draw_boxes(image, names, batch.boxes[0, real], batch.labels[0, real] - 1)
         self.dashboard.picture("ground truth", truth)
         self.dashboard.picture("prediction", self._draw_prediction(image))
+        for name, value in values.items():
+            self.dashboard.plot(name, self.step, value)
+        self.dashboard.text("classes", names)
         for stage, counts in meter.confusion.items():
             classes = names if len(counts) == len(names) + 1 else ["object"]
             self.dashboard.confusion(

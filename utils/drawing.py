@@ -25,12 +25,12 @@ def draw_boxes(
     """A copy of a uint8 `[3, H, W]` picture with named boxes on it, the first of them on top."""
     picture = Image.fromarray(image.permute(1, 2, 0).contiguous().numpy())
     pen = ImageDraw.Draw(picture)
-    line = max(round(max(picture.size) / 400), 1)
+    line = max(round(max(picture.size) / 300), 1)
     font = ImageFont.load_default(max(round(max(picture.size) / 45), 10))
 
     for i in reversed(range(len(boxes))):
         box, label = boxes[i].tolist(), int(labels[i])
-        text = label_names[label] + ("" if scores is None else f" {scores[i]:.2f}")
+        text = label_names[label] + ("" if scores is None else f"  {scores[i]:.2f}")
         _, _, width, height = pen.textbbox((0, 0), f"{text} ", font)
         x, y = max(min(box[0], picture.width - width), 0), max(box[1] - height - line, 0)
         pen.rectangle(box, outline=_colour(label), width=line)

@@ -15,6 +15,7 @@ from PIL import Image, ImageOps
 from utils.messages import log
 
 SIZE = {"width": 400, "height": 290}
+TEXT_STYLE = "font: 12px monospace; margin: 6px; white-space: pre-wrap"
 MAX_POINTS = 1000
 MAX_LOG_LINES = 200
 
@@ -78,9 +79,7 @@ class Dashboard(logging.Handler):
 
     def text(self, title: str, lines: Sequence[str]) -> None:
         body = html.escape("\n".join(lines))
-        self._show(
-            title, "text", f'<pre style="font-size: 11px; white-space: pre-wrap">{body}</pre>'
-        )
+        self._show(title, "text", f'<pre style="{TEXT_STYLE}">{body}</pre>')
 
     def emit(self, record: logging.LogRecord) -> None:
         self.lines.appendleft(record.getMessage())

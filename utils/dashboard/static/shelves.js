@@ -1,5 +1,6 @@
 // Where visdom puts each pane: left to right, starting a new shelf when one is full.
 function ShelfFirst(panes) {
+  this.content = panes; // visdom appends to this
   this.position = (wanted, columns) => {
     let right = 0, top = 0, bottom = 0, place;
     for (const pane of panes.slice(0, wanted + 1)) {
