@@ -90,7 +90,9 @@ class TrainingRun:
         self.step = 0
 
     def fit(self) -> None:
-        _, val, test = self.data
+        train, val, test, train_name = self.data
+        hardware = f"{self.trainer.device}, {str(self.trainer.dtype).removeprefix('torch.')}"
+        log.info(f"Training on {train_name}: {len(train)} pictures, {hardware}")
         if not (val or test):
             log.warning("There is no validation or test split, so nothing will be scored")
 
@@ -109,7 +111,7 @@ class TrainingRun:
         if scores:
             log.info(f"last.pt on the {'test' if test else 'validation'} split:\n{scores.table()}")
         log.info(f"Checkpoints: {self.folder.path / 'best.pt'} and last.pt")
-        log.info(f"See the detections in {self._save_sheet(test or val or self.data.train)}")
+        log.info(f"See the detections in {self._save_sheet(test or val or train)}")
 
     def _train_epoch(self, epoch: int) -> None:
         total_steps = self.recipe.epoch * len(self.loader)

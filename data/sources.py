@@ -20,11 +20,12 @@ VALIDATION_NAMES = ("val", "valid", "validation")
 
 
 class TrainingData(NamedTuple):
-    """All three share one list of class names."""
+    """The three splits share one list of class names."""
 
     train: Index
     val: Index | None  # only pictures that are in neither of the others
     test: Index | None
+    train_name: str
 
 
 def open_sources(data: str) -> list[VOCFolder]:
@@ -71,14 +72,14 @@ def choose_splits(splits: Sequence[str]) -> dict[str, str]:
 def training_data(data: str) -> TrainingData:
     """Read the splits, and find any picture that cannot be decoded before training does."""
     parts: dict[str, list[Index]] = {"train": [], "val": [], "test": []}
+    chosen = []
     for folder in open_sources(data):
         roles = choose_splits(folder.splits)
         if "train" not in roles:
             splits = ", ".join(folder.splits)
             raise UserError(f"{folder.root}: has no train or trainval split, only {splits}")
-        train = folder.read(roles["train"])
-        parts["train"].append(train)
-        log.info(f"{folder.root}: training on {roles['train']}, {len(train)} pictures")
+        parts["train"].append(folder.read(roles["train"]))
+        chosen.append(f"{roles['train']} of {folder.root}")
         if "test" in roles:
             parts["test"].append(folder.read(roles["test"]))
         if "val" in roles and not folder.contains(roles["train"], roles["val"]):
@@ -98,8 +99,9 @@ def training_data(data: str) -> TrainingData:
             log.warning(f"{seen.sum()} validation picture(s) are in another split, and left out")
         val = val.select(~seen)
 
-    splits_read = TrainingData(train, _scorable(val, "validation"), _scorable(test, "test"))
-    for index in filter(None, splits_read):
+    name = " and ".join(chosen)
+    splits_read = TrainingData(train, _scorable(val, "validation"), _scorable(test, "test"), name)
+    for index in filter(None, splits_read[:3]):
         verify_images(index)
     return splits_read
 

@@ -148,7 +148,7 @@ class VOCFolder:
 
 def _parse(source: Path) -> Element:
     try:
-        root = ElementTree.parse(source).getroot()
+        root = ElementTree.fromstring(source.read_bytes().lstrip())
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise UserError(f"{source}: broken XML: {first_line(error)}") from None
     if root.tag.rpartition("}")[2].lower() != "annotation":

@@ -1,0 +1,118 @@
+"""Choosing splits, batching them, and the data that is downloaded or generated."""
+
+import hashlib
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import voc_xml, write_voc
+
+from config import ModelConfig, Recipe
+from data import download
+from data.demo import write_demo
+from data.loader import AspectBatches, training_loader
+from data.sources import read_split, training_data
+from utils.boxes import bbox_iou
+from utils.messages import UserError
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("splits", "expected"),
+    [
+        ({"train": "a", "val": "b", "trainval": "ab", "test": "c"}, ["ab", None, "c"]),
+        ({"train": "a", "val": "b", "trainval": "ab"}, ["a", "b", None]),
+        ({"train": "a", "valid": "b", "test": "c"}, ["a", "b", "c"]),
+        ({"train": "a", "val": "abc", "test": "c"}, ["a", "b", "c"]),
+        ({"train": "ab", "val": "c", "test": "c"}, ["ab", None, "c"]),
+        ({"trainval": "ab", "val": "b"}, ["ab", None, None]),
+        ({"train": "ab", "test": ""}, ["ab", None, None]),
+        ({"test": "abc"}, ["abc", None, None]),
+        ({}, ["abc", None, None]),
+    ],
+)
+def test_validation_is_never_trained_or_tested_on(tmp_path, splits, expected):
+    write_voc(tmp_path, dict.fromkeys("abc", voc_xml()), splits)
+    data = training_data(str(tmp_path))[:3]
+    assert [index and "".join(Path(p).stem for p in index.images) for index in data] == expected
+
+
+def test_joined_data_sets_share_their_classes(tmp_path):
+    first = {"a": voc_xml([("dog", 1, 1, 9, 9)]), "b": voc_xml([("dog", 1, 1, 9, 9)])}
+    write_voc(tmp_path / "07", first, {"trainval": "a", "test": "b"})
+    write_voc(tmp_path / "12", {"a": voc_xml([("Dog", 1, 1, 9, 9), ("cat", 1, 1, 9, 9)])})
+    train, _, test, _ = training_data("07,12")
+    assert train.label_names == test.label_names == ("cat", "dog")
+    assert (train.owners.tolist(), train.labels.tolist()) == ([0, 1, 1], [1, 1, 0])
+    assert len(read_split("07,12", "test")) == len(test) == 1
+
+
+def test_batches_hold_like_shapes_and_each_picture_once():
+    sizes = np.array([[100, 200], [200, 100]] * 8 + [[100, 200]])
+    batches = AspectBatches(sizes, 4, seed=0)
+    first, second = ([[picture for picture, _ in batch] for batch in batches] for _ in range(2))
+    assert sorted(picture for batch in first for picture in batch) == list(range(17))
+    assert all(len({picture % 2 for picture in batch}) == 1 for batch in first)
+    assert first != second
+
+
+def test_batches_do_not_depend_on_the_workers(tiny_data):
+    index, config = read_split(str(tiny_data), "train"), ModelConfig(min_size=48)
+    loaders = [training_loader(index, config, Recipe(batch_size=4), CPU, n) for n in (0, 2)]
+    for _ in range(2):
+        torch.testing.assert_close(*map(list, loaders), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("use_difficult", "labels"), [(False, [-1, 1]), (True, [2, 1])])
+def test_difficult_boxes_reach_the_model_as_ignored(tmp_path, use_difficult, labels):
+    xml = voc_xml([("b", 1, 1, 9, 9, "<difficult>1</difficult>"), ("a", 2, 2, 8, 8)])
+    index = read_split(str(write_voc(tmp_path, {"x": xml})), "trainval")
+    (batch,) = training_loader(index, ModelConfig(), Recipe(use_difficult=use_difficult), CPU, 0)
+    assert batch.labels.tolist() == [labels]
+
+
+@pytest.fixture
+def archives(tmp_path, web_server, monkeypatch):
+    """Stand-ins for VOC2007's two archives, on loopback."""
+    folder, port = web_server
+    entries = []
+    for split in ("trainval", "test"):
+        root = write_voc(tmp_path / split, {split: voc_xml()}, {split: [split]})
+        with tarfile.open(folder / f"{split}.tar", "w") as archive:
+            archive.add(root, "VOCdevkit/VOC2007")
+        md5 = hashlib.md5((folder / f"{split}.tar").read_bytes()).hexdigest()
+        url = f"http://127.0.0.1:{port}/{split}.tar"
+        entries.append({"url": url, "filename": f"{split}.tar", "md5": md5})
+    monkeypatch.setitem(download.ARCHIVES, "voc2007", entries)
+    return folder
+
+
+def test_voc2007_is_fetched_once(archives):
+    assert [index and len(index) for index in training_data("voc2007")[:3]] == [1, None, 1]
+    (archives / "test.tar").unlink()
+    assert len(read_split("voc2007", "test")) == 1
+
+
+@pytest.mark.parametrize("fault", [Path.unlink, lambda path: path.write_bytes(b"cut short")])
+def test_a_failed_download_leaves_no_half_data_set(archives, fault):
+    whole = (archives / "test.tar").read_bytes()
+    fault(archives / "test.tar")
+    with pytest.raises(UserError, match=r"cannot fetch .*test\.tar"):
+        training_data("voc2007")
+    (archives / "test.tar").write_bytes(whole)
+    assert training_data("voc2007").test
+
+
+def test_the_demo_data_is_varied_and_repeats(tmp_path):
+    for name in ("a", "b"):
+        write_demo(tmp_path / name, {"train": 20})
+    index, again = (read_split(name, "train") for name in ("a", "b"))
+    np.testing.assert_array_equal(index.boxes, again.boxes)
+    assert len(index.label_names) == 4
+    widths = index.boxes[:, 2] - index.boxes[:, 0]
+    assert widths.max() > 3 * widths.min()
+    boxes = [torch.from_numpy(index.boxes[index.rows(i)]) for i in range(20)]
+    assert sum(bool(bbox_iou(b, b).triu(1).any()) for b in boxes) >= 5

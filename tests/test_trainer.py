@@ -1,0 +1,187 @@
+import copy
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import timm
+import torch
+import torchvision
+from helpers import ROOT, SMALL, free_port, random_batch, random_sample, small_model
+
+import trainer as trainer_module
+from config import ModelConfig, Recipe, TrainOptions
+from model import FasterRCNNVGG16, load_model, save_model
+from model.storage import starting_model
+from trainer import FasterRCNNTrainer
+from utils.checkpoint import load_checkpoint
+from utils.messages import UserError
+from utils.metrics import Scores
+from utils.optimizers import learning_rate
+from utils.settings import room_for_crowds, training_settings
+
+
+def test_the_papers_schedule():
+    rates = [learning_rate(Recipe(), step, 14 * 5011) for step in (0, 10 * 5011 - 1, 10 * 5011)]
+    assert rates == pytest.approx([1e-3, 1e-3, 1e-4])
+    rising = [learning_rate(Recipe(lr=1, warmup=0.04), step, 100) for step in range(5)]
+    assert rising == [0.25, 0.5, 0.75, 1, 1]
+
+
+@pytest.mark.parametrize("adam", [False, True])
+def test_steps_equal_the_plain_optimisers(adam):
+    model, batch = small_model(), random_batch()
+    plain, start = copy.deepcopy(model), copy.deepcopy(model.state_dict())
+    lr = 1e-5 if adam else 1e-3
+    trainer = FasterRCNNTrainer(model, Recipe(lr=lr, use_adam=adam), "fp32")
+    groups = [
+        {"params": [p], "lr": 2 * lr, "weight_decay": 0}
+        if name.endswith(".bias")
+        else {"params": [p], "lr": lr, "weight_decay": 5e-4}
+        for name, p in plain.named_parameters()
+    ]
+    optimizer = torch.optim.AdamW(groups) if adam else torch.optim.SGD(groups, momentum=0.9)
+
+    for step in range(2):
+        torch.manual_seed(step)
+        losses = trainer.train_step(batch).losses
+        torch.manual_seed(step)
+        total = sum(plain.losses(batch).losses.values())
+        optimizer.zero_grad()
+        total.backward()
+        optimizer.step()
+        assert losses["total_loss"] == pytest.approx(total.item(), rel=1e-4)
+    for name, expected in plain.state_dict().items():
+        change = (expected - start[name]).double().norm()
+        assert (model.state_dict()[name] - expected).double().norm() <= 0.02 * change, name
+
+
+def test_the_demo_learns(frcnn, tmp_path):
+    """The whole job at a small size, from the real ImageNet weights."""
+    flags = ["--min-size=120", "--anchor-sizes=20,36,64", "--epoch=1", "--rois=32"]
+    outcome = frcnn("train", "--env=007", "--visdom=False", *flags)
+    assert outcome.code == 0
+    assert "built-in demo pictures" in outcome.err
+    assert outcome.err.endswith("See the detections in checkpoints/007/detections.jpg\n")
+    last = (tmp_path / "checkpoints/007/metrics.jsonl").read_text().splitlines()[-1]
+    assert json.loads(last)["map"] > 0.4
+
+
+@pytest.mark.parametrize(("splits", "best"), [(["val", "test"], 2), (["test"], 3)])
+def test_only_validation_picks_the_best(frcnn, tiny_data, tmp_path, monkeypatch, splits, best):
+    lists = tmp_path / "data/ImageSets/Main"
+    lists.mkdir(parents=True)
+    for name in (
+        "Annotations",
+        "JPEGImages",
+        *(f"ImageSets/Main/{s}.txt" for s in ("train", *splits)),
+    ):
+        (tmp_path / "data" / name).symlink_to(tiny_data / name)
+    maps = iter([0.2, 0.9, 0.5, 0.1])
+    monkeypatch.setattr(trainer_module, "evaluate", lambda *_: Scores(next(maps), "voc07", {}))
+
+    flags = ["--model=demo", "--min-size=48", "--pretrained=False", "--visdom=False"]
+    assert frcnn("train", "--data=data", "--out=run", *flags).code == 0
+    assert [load_checkpoint(f"run/{name}.pt").epoch for name in ("best", "last")] == [best, 3]
+
+
+def test_a_checkpoint_describes_itself():
+    model, image = small_model(("Ünï", "b"), nms_thresh=0.6), random_sample().image
+    save_model(model, "a.pt")
+    loaded = load_model("a.pt")
+    assert (loaded.label_names, loaded.config) == (model.label_names, model.config)
+    torch.testing.assert_close(loaded.predict(image, 0), model.predict(image, 0), atol=0, rtol=0)
+    assert torch.load("a.pt", weights_only=True)["format_version"] == 1
+
+
+def test_a_failed_save_keeps_the_old_checkpoint(tmp_path, monkeypatch):
+    save_model(small_model(), "a.pt", epoch=1)
+
+    def full_disk(content, file):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(torch, "save", full_disk)
+    with pytest.raises(UserError, match=r"a\.pt: .*No space"):
+        save_model(small_model(), "a.pt", epoch=2)
+    assert load_checkpoint("a.pt").epoch == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["a.pt"]
+
+
+class RunsCode:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (RunsCode(), "not an frcnn checkpoint"),
+        ({"fc.weight": torch.zeros(1)}, "not an frcnn checkpoint"),
+        ({"format_version": 1}, "not an frcnn checkpoint"),
+        ({"format_version": 2}, "upgrade frcnn"),
+    ],
+)
+def test_other_files_are_refused(tmp_path, content, cause):
+    torch.save(content, "a.pt")
+    with pytest.raises(UserError, match=cause):
+        load_model("a.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_fine_tuning_keeps_the_rows_of_shared_classes(caplog):
+    old = small_model(("cat", "dog"))
+    save_model(old, "a.pt")
+    new = starting_model(("ant", "Dog"), old.config, TrainOptions(), load_checkpoint("a.pt"))
+    assert torch.equal(new.rpn.conv1.weight, old.rpn.conv1.weight)
+    for layer in ("score", "cls_loc"):
+        ours, theirs = (getattr(m.head, layer).weight.view(3, -1) for m in (new, old))
+        assert [torch.equal(a, b) for a, b in zip(ours, theirs, strict=True)] == [True, False, True]
+    assert caplog.messages[-1].endswith(": ant")
+
+    two_sizes = ModelConfig(backbone="resnet18", **SMALL | {"anchor_sizes": (8, 16)})
+    with pytest.raises(UserError, match="number of anchors"):
+        starting_model(("cat",), two_sizes, TrainOptions(), load_checkpoint("a.pt"))
+
+
+def test_vgg16_weights_from_a_file_in_torchvisions_naming():
+    vgg = torchvision.models.vgg16().eval()
+    torch.save(vgg.state_dict(), "vgg.pth")
+    model = FasterRCNNVGG16(["a"], pretrained="vgg.pth")
+    image, pooled = torch.randn(1, 3, 32, 32), torch.randn(2, 512 * 7 * 7)
+    torch.testing.assert_close(model.extractor(image), vgg.features[:-1](image))
+    torch.testing.assert_close(
+        model.head.fc7(model.head.fc6(pooled).relu()), vgg.classifier[:4](pooled)
+    )
+
+    torch.save(timm.create_model("resnet18").state_dict(), "vgg.pth")
+    with pytest.raises(UserError, match="not the ImageNet weights of vgg16"):
+        FasterRCNNVGG16(["a"], pretrained="vgg.pth")
+
+
+def test_unreachable_weights_name_the_ways_on(tiny_data, tmp_path):
+    hub = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    command = [sys.executable, ROOT / "train.py", "train", f"--data={tiny_data}", "--model=demo"]
+    result = subprocess.run(command, env=os.environ | hub, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    assert "--pretrained-path=FILE" in result.stderr.splitlines()[-1]
+    assert "--pretrained=False" in result.stderr.splitlines()[-1]
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_flags_override_the_checkpoint_and_it_the_preset():
+    settings = training_settings({"max_size": 70}, {"min_size": 50, "max_size": 60})
+    assert [settings[key] for key in ("model", "rois", "min_size", "max_size")] == [
+        "demo",
+        64,
+        50,
+        70,
+    ]
+    assert training_settings({"data": "d", "use_adam": True}, {})["lr"] == 1e-4
+
+
+def test_a_crowded_picture_raises_the_caps():
+    assert room_for_crowds({}, {}, 30) == {"train_proposals": 2000, "test_proposals": 300}
+    assert room_for_crowds({}, {"train_proposals": 9}, 900) == {"test_proposals": 2700}
