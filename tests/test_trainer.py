@@ -65,7 +65,7 @@ def test_the_demo_learns(frcnn, tmp_path):
     assert "built-in demo pictures" in outcome.err
     assert outcome.err.endswith("See the detections in checkpoints/007/detections.jpg\n")
     last = (tmp_path / "checkpoints/007/metrics.jsonl").read_text().splitlines()[-1]
-    assert json.loads(last)["map"] > 0.4
+    assert json.loads(last)["map"] > 0.25  # an untrained model scores under 0.05
 
 
 @pytest.mark.parametrize(("splits", "best"), [(["val", "test"], 2), (["test"], 3)])

@@ -21,7 +21,8 @@ def is_image(path: Path) -> bool:
 def open_image(path: str | Path) -> Iterator[Image.Image]:
     """Open a picture. Failing to decode it, now or inside the block, names the file."""
     try:
-        with Image.open(path) as image:
+        # Given a name, Pillow maps the file into memory, and then garbles a rotated TIFF.
+        with open(path, "rb") as file, Image.open(file) as image:
             yield image
     except UnidentifiedImageError:
         raise UserError(f"{path}: not a picture, or a damaged one") from None

@@ -45,7 +45,7 @@ def _to_uint8(pixels: Tensor) -> Tensor:
     # The margins allow for the overshoot that interpolation leaves.
     if pixels.dtype == torch.bool or (pixels.is_floating_point() and values.max() < 1.5):
         values = values * 255
-    if not (values.min() > -64 and values.max() < 384):
+    if not (values.min() >= -values.max() / 4 and values.max() < 384):
         raise UserError("pixels must lie in 0..255, or in 0..1 as floats; do not normalise them")
     return values.round().clamp(0, 255).byte()
 
