@@ -4,7 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-Metric = Literal["voc07", "voc12"]
+Model = Literal["vgg16", "demo"]
+Metric = Literal["voc07", "voc12", "coco"]
+
+DATA_HELP = "VOC, COCO, YOLO or TFRecord data, or demo, voc2007 or voc2012; A,B joins data sets"
 
 
 def flag(default: Any, text: str, **limits: float) -> Any:
@@ -60,8 +63,8 @@ class Hardware:
 class Scoring:
     """Which pictures are read, and how detections are scored on them."""
 
-    data: str | None = flag(None, "a VOC folder, demo, voc2007 or voc2012; A,B joins data sets")
-    metric: Metric = flag("voc07", "11-point AP (voc07) or the area under the curve (voc12)")
+    data: str | None = flag(None, DATA_HELP)
+    metric: Metric | None = flag(None, "by default coco for COCO data, and else voc07")
     test_num: int | None = flag(None, "score only this many pictures of a split", least=1)
     test_num_workers: int | None = flag(None, "threads that read pictures for scoring", least=0)
 
@@ -70,7 +73,7 @@ class Scoring:
 class TrainOptions:
     """Where a training run starts from, and where it reports to."""
 
-    model: Literal["vgg16", "demo"] = flag("vgg16", "the preset; demo if there is no --data")
+    model: Model = flag("vgg16", "the preset; demo if there is no --data")
     env: str = flag("faster-rcnn", "the run's name, in visdom and on disk")
     out: str | None = flag(None, "the run folder, if not checkpoints/ENV")
     load_path: str | None = flag(None, "start from this checkpoint's weights and model settings")
@@ -97,6 +100,7 @@ class EvalOptions:
 
     detections: str | None = flag(None, "score this JSON file or folder of devkit result files")
     split: str = flag("test", "the split to score on")
+    out: str | None = flag(None, "also write the detections here: ours, COCO's and the devkit's")
     json: bool = flag(False, "print JSON in place of the table")
 
 
@@ -106,6 +110,25 @@ class PredictOptions:
 
     out: str = flag("predictions", "the folder for detections.json and the drawn pictures")
     score_thresh: float = flag(0.5, "keep detections that score above this", least=0, most=1)
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    """What `check` reads and how it answers."""
+
+    data: str | None = flag(None, DATA_HELP)
+    model: Model | None = flag(None, "also say how many boxes this preset's anchors cannot match")
+    out: str = flag("checks", "the folder for contact-sheet.jpg")
+    json: bool = flag(False, "print JSON in place of the text")
+
+
+@dataclass(frozen=True)
+class ConvertOptions:
+    """What `convert` reads and writes."""
+
+    data: str | None = flag(None, DATA_HELP)
+    to: Literal["voc", "coco", "yolo", "tfrecord"] | None = flag(None, "the format to write")
+    out: str | None = flag(None, "a new or empty folder")
 
 
 # What each preset changes from the defaults above.

@@ -6,11 +6,15 @@ Each command imports PyTorch itself, so that help and a mistyped flag answer at 
 import json
 import os
 import sys
+import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from config import (
+    PRESETS,
+    CheckOptions,
+    ConvertOptions,
     EvalOptions,
     Hardware,
     Inference,
@@ -28,7 +32,7 @@ from utils.settings import check_sizes, room_for_crowds, training_settings
 if TYPE_CHECKING:
     from model.faster_rcnn import FasterRCNN
 
-TRAIN_GROUPS = (TrainOptions, Scoring, Recipe, ModelConfig, Hardware)
+TRAIN_GROUPS: tuple[Any, ...] = (TrainOptions, Scoring, Recipe, ModelConfig, Hardware)
 
 
 @command(*TRAIN_GROUPS)
@@ -36,7 +40,7 @@ def train(**flags: Any) -> None:
     """Train a detector, score it, and write the run folder. Defaults are the vgg16 preset's."""
     import torch
 
-    from data.sources import training_data
+    from data.sources import Sources
     from model.storage import starting_model
     from trainer import FasterRCNNTrainer, TrainingRun
     from utils.checkpoint import load_checkpoint
@@ -47,13 +51,16 @@ def train(**flags: Any) -> None:
     device = pick_device(fill(Hardware, flags).device)
     start = load_checkpoint(flags["load_path"]) if flags.get("load_path") else None
     settings = training_settings(flags, start.config if start else {})
-    data = training_data(settings["data"])
+    sources = Sources(settings["data"])
+    data = sources.for_training()
+    sources.refuse_to_write_in(flags.get("out") or "checkpoints")
+    settings["metric"] = settings.get("metric") or sources.default_metric
     settings |= room_for_crowds(settings, flags, data.train.most_boxes())
     options, scoring, recipe, config, hardware = groups = [fill(g, settings) for g in TRAIN_GROUPS]
 
     torch.manual_seed(recipe.seed)
     model = starting_model(data.train.label_names, config, options, start).to(device)
-    del start
+    del start, sources
     trainer = FasterRCNNTrainer(model, recipe, hardware.precision)
 
     folder = RunFolder(
@@ -67,23 +74,31 @@ def train(**flags: Any) -> None:
 @command(EvalOptions, Inference, Scoring, Hardware)
 def eval(**flags: Any) -> None:
     """Score a checkpoint (--load-path) or saved detections (--detections) on a split of --data."""
-    from data.detections import read_detections, score_detections
-    from data.sources import read_split, verify_images
-    from trainer import evaluate
+    from data.detections import read_detections, write_results
+    from data.scoring import compare_classes, score_detections
+    from data.sources import Sources
 
     options, scoring = fill(EvalOptions, flags), fill(Scoring, flags)
     if not scoring.data or bool(options.detections) == bool(flags.get("load_path")):
         raise UserError("eval needs --data, and either --load-path or --detections")
+    sources = Sources(scoring.data)
+    split = sources.for_scoring(options.split, scoring.test_num, decode=not options.detections)
+    index = split.pictures.head(scoring.test_num)
+    if options.out:
+        sources.refuse_to_write_in(options.out)
 
-    index = read_split(scoring.data, options.split)
     if options.detections:
-        found = read_detections(Path(options.detections), index, options.split)
-        scores = score_detections(found, index.head(scoring.test_num), scoring.metric)
+        found, names = read_detections(Path(options.detections), split)
     else:
-        model = _trained_model(flags)
-        verify_images(index.head(scoring.test_num))
-        scores = evaluate(model, index, scoring, fill(Hardware, flags).precision)
-    print(json.dumps(scores._asdict()) if options.json else scores.table())
+        from trainer import detect_split
+
+        model, precision = _trained_model(flags), fill(Hardware, flags).precision
+        compare_classes(names := list(model.label_names), index, flags["load_path"])
+        found = detect_split(model, index, precision, scoring.test_num_workers)
+    if options.out:
+        write_results(found, names, split, Path(options.out))
+    scores = score_detections(found, names, index, scoring.metric or sources.default_metric)
+    print(json.dumps(scores.as_dict()) if options.json else scores.table())
 
 
 @command(PredictOptions, Inference, Hardware)
@@ -108,6 +123,46 @@ def predict(*paths: str, **flags: Any) -> None:
         sys.exit(1)
 
 
+@command(CheckOptions)
+def check(**flags: Any) -> None:
+    """Say what --data holds and what is wrong with it. The exit is 0 if it can be trained on."""
+    from data.check import describe, draw_sheet, survey
+    from data.sources import Sources
+
+    options = fill(CheckOptions, flags)
+    if not options.data:
+        raise UserError("check needs --data")
+    sources = Sources(options.data)
+    report, pictures = survey(sources)
+    if options.model:
+        from model.coverage import anchor_coverage
+
+        config = fill(ModelConfig, PRESETS[options.model])
+        report["unmatched_share"], _ = anchor_coverage(config, *pictures.objects())
+
+    if "out" in flags:
+        sources.refuse_to_write_in(options.out)
+    out = tempfile.mkdtemp(prefix="frcnn-") if sources.holds(options.out) else options.out
+    if pictures:
+        draw_sheet(pictures, sheet := Path(out, "contact-sheet.jpg"))
+        log.info(f"See the boxes in {sheet}")
+    print(json.dumps(report) if options.json else describe(report))
+    if sources.problems.errors:
+        sys.exit(1)
+
+
+@command(ConvertOptions)
+def convert(**flags: Any) -> None:
+    """Write --data in another format, with its pictures, splits, class names and flags."""
+    from data.convert import write_converted
+    from data.sources import Sources
+
+    options = fill(ConvertOptions, flags)
+    if not (options.data and options.to and options.out):
+        raise UserError("convert needs --data, --to and --out")
+    write_converted(Sources(options.data), options.to, Path(options.out))
+
+
 def _trained_model(flags: dict[str, Any]) -> "FasterRCNN":
     from model.storage import load_model
     from utils.hardware import pick_device
@@ -126,7 +181,7 @@ def main() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     show_messages()
     try:
-        run({"train": train, "eval": eval, "predict": predict}, sys.argv[1:])
+        run({c.function.__name__: c for c in (train, eval, predict, check, convert)}, sys.argv[1:])
     except (UserError, OSError) as error:
         file = getattr(error, "filename", None)
         log.error(f"{file}: {first_line(error)}" if file else str(error))

@@ -1,5 +1,6 @@
 """Training and evaluating a detector."""
 
+import json
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,18 +11,18 @@ from PIL import Image
 from tqdm import tqdm
 
 from config import Precision, Recipe, Scoring, TrainOptions
-from data.detections import score_detections
 from data.index import Index
 from data.loader import training_loader
+from data.scoring import compare_classes, score_detections
 from data.sources import TrainingData
+from model.coverage import anchor_coverage
 from model.faster_rcnn import FasterRCNN
 from model.ops.graphs import Replayer
 from model.storage import save_model
 from utils.dashboard.panes import Dashboard
 from utils.drawing import contact_sheet, draw_boxes
 from utils.hardware import autocast, pick_dtype, pick_workers
-from utils.labels import match_names
-from utils.messages import UserError, log
+from utils.messages import log
 from utils.meters import StepMeter
 from utils.metrics import Found, Scores
 from utils.optimizers import learning_rate, make_optimizer, set_learning_rate
@@ -33,6 +34,7 @@ from utils.structures import BACKGROUND, Batch, LossReport
 EVAL_SCORE_THRESH = 0.05
 PROGRESS_SECONDS = 0.5  # reading the losses waits for the GPU, so the bar does so only this often
 SHEET_PICTURES = 6
+MOST_UNMATCHED = 0.05
 
 
 class FasterRCNNTrainer:
@@ -90,12 +92,8 @@ class TrainingRun:
         self.step = 0
 
     def fit(self) -> None:
-        train, val, test, train_name = self.data
-        hardware = f"{self.trainer.device}, {str(self.trainer.dtype).removeprefix('torch.')}"
-        log.info(f"Training on {train_name}: {len(train)} pictures, {hardware}")
-        if not (val or test):
-            log.warning("There is no validation or test split, so nothing will be scored")
-
+        train, val, test = self.data[:3]
+        self._introduce()
         best_map, scores = -1.0, None
         for epoch in range(1, self.recipe.epoch + 1):
             self._train_epoch(epoch)
@@ -112,6 +110,25 @@ class TrainingRun:
             log.info(f"last.pt on the {'test' if test else 'validation'} split:\n{scores.table()}")
         log.info(f"Checkpoints: {self.folder.path / 'best.pt'} and last.pt")
         log.info(f"See the detections in {self._save_sheet(test or val or train)}")
+
+    def _introduce(self) -> None:
+        train, val, test, train_name, made = self.data
+        hardware = f"{self.trainer.device}, {str(self.trainer.dtype).removeprefix('torch.')}"
+        log.info(f"Training on {train_name}: {len(train)} pictures, {hardware}")
+        if made:
+            splits = {"train": train, "val": val, "test": test}
+            listed = {role: index.images.tolist() for role, index in splits.items() if index}
+            (self.folder.path / "split.json").write_text(json.dumps(listed, indent=1))
+            log.info("The data has no splits, so some were made; split.json lists their pictures")
+        if not (val or test):
+            log.warning("There is no validation or test split, so nothing will be scored")
+
+        unmatched, sizes = anchor_coverage(self.model.config, *train.objects())
+        if unmatched > MOST_UNMATCHED:
+            log.warning(
+                f"{unmatched:.0%} of the boxes match no anchor, and will be learnt slowly; "
+                f"try --anchor-sizes={sizes}"
+            )
 
     def _train_epoch(self, epoch: int) -> None:
         total_steps = self.recipe.epoch * len(self.loader)
@@ -160,7 +177,7 @@ class TrainingRun:
 
     def _score(self, split: str, index: Index, epoch: int) -> Scores:
         scores = evaluate(self.model, index, self.scoring, self.trainer.precision)
-        self.folder.record(epoch=epoch, step=self.step, split=split, **scores._asdict())
+        self.folder.record(epoch=epoch, step=self.step, split=split, **scores.as_dict())
         self.dashboard.plot(f"{split} mAP", epoch, scores.map, xlabel="epoch")
         log.info(f"epoch {epoch}: {split} mAP {scores.map:.4f}")
         return scores
@@ -172,7 +189,7 @@ class TrainingRun:
 
     def _save_sheet(self, index: Index) -> Path:
         path = self.folder.path / "detections.jpg"
-        pictures = [self._draw_prediction(image) for image in index.images[:SHEET_PICTURES]]
+        pictures = [self._draw_prediction(image) for image in index.head(SHEET_PICTURES).files()]
         contact_sheet(pictures).save(path, quality=90)
         return path
 
@@ -183,25 +200,25 @@ def _brief(losses: dict[str, float]) -> str:
     return " ".join(f"{name.removesuffix('_loss')} {value:.3f}" for name, value in parts)
 
 
-def evaluate(
-    model: FasterRCNN, index: Index, scoring: Scoring = Scoring(), precision: Precision = "auto"
-) -> Scores:
-    """Score a model on a split. Their classes are matched by name."""
-    index = index.head(scoring.test_num)
-    label_of = np.array(match_names(model.label_names, index.label_names))
-    if index.label_names and (label_of < 0).all():
-        raise UserError(
-            f"the model finds {', '.join(model.label_names)}, "
-            f"but the data has {', '.join(index.label_names)}"
-        )
-    if unknown := [name for i, name in enumerate(index.label_names) if i not in label_of]:
-        log.warning(f"The model does not know these classes, which score 0: {', '.join(unknown)}")
-
-    threads = pick_workers(scoring.test_num_workers, next(model.parameters()).device)
-    images: Iterable[Picture] = prefetch(to_tensor, index.images, threads)
+def detect_split(
+    model: FasterRCNN, index: Index, precision: Precision = "auto", threads: int | None = None
+) -> Found:
+    """Labels are places in the model's `label_names`."""
+    threads = pick_workers(threads, next(model.parameters()).device)
+    images: Iterable[Picture] = prefetch(to_tensor, index.files(), threads)
     images = tqdm(images, "scoring", len(index), leave=False, unit=" images", mininterval=0.5)
     results = model.predict(images, EVAL_SCORE_THRESH, precision)
 
     pictures = np.repeat(np.arange(len(index)), [len(result.scores) for result in results])
     boxes, labels, scores = (torch.cat(column).numpy() for column in zip(*results, strict=True))
-    return score_detections(Found(pictures, label_of[labels], boxes, scores), index, scoring.metric)
+    return Found(pictures, labels, boxes, scores)
+
+
+def evaluate(
+    model: FasterRCNN, index: Index, scoring: Scoring = Scoring(), precision: Precision = "auto"
+) -> Scores:
+    """Score a model on a split. Their classes are matched by name."""
+    index = index.head(scoring.test_num)
+    compare_classes(model.label_names, index, "the model")
+    found = detect_split(model, index, precision, scoring.test_num_workers)
+    return score_detections(found, model.label_names, index, scoring.metric or "voc07")

@@ -23,7 +23,7 @@ from trainer import EVAL_SCORE_THRESH, FasterRCNNTrainer
 from utils.hardware import autocast, pick_device, pick_dtype
 from utils.labels import VOC_BBOX_LABEL_NAMES
 from utils.preprocess import to_tensor
-from utils.structures import Sample, make_batch
+from utils.structures import Batch, Sample, make_batch
 
 LR = 1e-7  # the update costs the same, and the work stays the same from round to round
 
@@ -47,7 +47,7 @@ def ours(
     trainer = FasterRCNNTrainer(model, Recipe(lr=LR), precision)
     batch = make_batch(samples, GPU_CANVAS_MULTIPLE if device.type == "cuda" else 1)
     if device.type == "cuda":
-        batch = batch._make(tensor.pin_memory() for tensor in batch)
+        batch = Batch(*(tensor.pin_memory() for tensor in batch))
     images = [sample.image for sample in samples]
     return Contender(
         lambda: trainer.train_step(batch),
@@ -61,7 +61,7 @@ def theirs(
     """As its reference scripts run it or, if `tuned`, channels-last and autocast to that type."""
     model = torchvision_vgg16(len(VOC_BBOX_LABEL_NAMES), config, EVAL_SCORE_THRESH).to(device)
     if tuned:
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     optimizer = reference_sgd(model, LR)
     images = [sample.image.contiguous() / 255 for sample in samples]
 

@@ -1,100 +1,172 @@
 """From annotations as their authors saved them to an index of boxes that lie on their objects."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-from pathlib import Path
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from data.index import Index
-from utils.images import read_header
+from data.problems import Problems
+from utils.images import Embedded, ImageFile, exists, read_header
 from utils.labels import class_order, match_names
-from utils.messages import log
+from utils.messages import FileError
+
+Size = tuple[float, float]  # height and width
+
+
+class Box(NamedTuple):
+    name: str
+    x1: float
+    y1: float
+    x2: float
+    y2: float
+    difficult: bool = False
+    crowd: bool = False
+    area: float = math.nan
 
 
 class Annotation(NamedTuple):
-    """One picture's labels."""
+    """One picture's labels: what every reader yields and every writer takes."""
 
-    source: Path  # the file that holds them
-    image: Path
-    size: tuple[float, float] | None  # height and width, as that file states them
-    names: list[str]
-    boxes: np.ndarray  # [G, 4], continuous pixels
-    difficult: list[bool]
-
-
-class Repairs:
-    """Counts what had to be put right, to report each kind once."""
-
-    def __init__(self) -> None:
-        self.files: dict[str, Counter[Path]] = defaultdict(Counter)
-
-    def count(self, kind: str, file: Path, times: int = 1) -> None:
-        if times:
-            self.files[kind][file] += int(times)
-
-    def report(self) -> None:
-        for kind, files in self.files.items():
-            others = f" and {len(files) - 1} more" if len(files) > 1 else ""
-            log.warning(f"{files.total()} {kind}, in {next(iter(files))}{others}")
-        self.files.clear()
+    source: str  # the file to name when something is wrong with them
+    image: ImageFile
+    size: Size | None  # as the labels state it
+    boxes: list[Box]
+    relative: bool = False  # in shares of the picture's sides, not in pixels
+    id: int | str | None = None
 
 
-def _turn_upright(boxes: np.ndarray, orientation: int, height: float, width: float) -> np.ndarray:
-    """Carry boxes from the stored pixels through a quarter turn: EXIF orientations 5 to 8."""
-    xs, ys = boxes[:, 1::2], boxes[:, ::2]
-    xs = width - xs[:, ::-1] if orientation in (6, 7) else xs
-    ys = height - ys[:, ::-1] if orientation in (7, 8) else ys
-    return np.stack([xs[:, 0], ys[:, 0], xs[:, 1], ys[:, 1]], 1)
+def stated_size(height: object, width: object) -> Size | None:
+    """None for the zeros, blanks and words that tools leave there."""
+    try:
+        size = float(str(height)), float(str(width))
+    except ValueError:
+        return None
+    return size if all(0 < side < math.inf for side in size) else None
 
 
-def _place(annotation: Annotation, repairs: Repairs) -> tuple[tuple[float, float], np.ndarray]:
+def _scaled(boxes: list[Box], size: Size) -> list[Box]:
+    h, w = size
+    return [Box(b.name, b.x1 * w, b.y1 * h, b.x2 * w, b.y2 * h, *b[5:]) for b in boxes]
+
+
+def _turned(box: Box, orientation: int, size: Size) -> Box:
+    """Carry a box from the stored pixels through a quarter turn: EXIF orientations 5 to 8."""
+    x1, x2 = (size[1] - box.y2, size[1] - box.y1) if orientation in (6, 7) else (box.y1, box.y2)
+    y1, y2 = (size[0] - box.x2, size[0] - box.x1) if orientation in (7, 8) else (box.x1, box.x2)
+    return box._replace(x1=x1, y1=y1, x2=x2, y2=y2)
+
+
+def _reach(boxes: list[Box], size: Size) -> float:
+    """How far the boxes go, as a share of a picture of this size."""
+    return max((max(box.y2 / size[0], box.x2 / size[1]) for box in boxes), default=0)
+
+
+def _place(annotation: Annotation, problems: Problems) -> tuple[Size, list[Box]]:
     """The upright picture's size, and the boxes in its pixels."""
-    source, image, stated, _, boxes, _ = annotation
-    if not image.is_file():  # scoring a file of detections needs no pictures
+    source, image, stated, boxes, relative, _ = annotation
+    if not relative and not exists(image):  # scoring a file of detections needs no pictures
         return stated or (math.inf, math.inf), boxes
 
     height, width, orientation = read_header(image)
-    if orientation in (5, 6, 7, 8) and stated == (width, height) and height != width:
-        repairs.count("picture(s) labelled before their EXIF rotation had boxes turned", source)
-        return (height, width), _turn_upright(boxes, orientation, height, width)
-    if stated and stated != (height, width):
-        repairs.count("stated size(s) differ from the picture's own, which is used", source)
+    size = (height, width)
+    if orientation in (5, 6, 7, 8) and stated == (width, height) != size:
+        problems.note(source, "picture(s) labelled before their EXIF rotation had boxes turned")
+        boxes = _scaled(boxes, (width, height)) if relative else boxes
+        return size, [_turned(box, orientation, size) for box in boxes]
+
+    if stated and stated != size:
+        if not relative and _reach(boxes, size) > 1.05 and _reach(boxes, stated) <= 1.01:
+            raise FileError(
+                source,
+                f"its boxes fit the {stated[1]:g}x{stated[0]:g} that it states, but the picture is "
+                f"{width}x{height}; was it resized or turned after it was labelled?",
+            )
+        problems.note(source, "stated size(s) differ from the picture's own, which is used")
     elif orientation in range(2, 9) and (not stated or orientation < 5 or height == width):
-        repairs.count("picture(s) with an EXIF rotation are taken as labelled upright", source)
-    return (height, width), boxes
+        problems.note(source, "picture(s) with an EXIF rotation are taken as labelled upright")
+    return size, _scaled(boxes, size) if relative else boxes
 
 
-def build_index(annotations: Iterable[Annotation], repairs: Repairs) -> Index:
-    images, sizes, counts, names, difficult = [], [], [], [], []
-    boxes = [np.empty((0, 4), np.float32)]
+def build_index(annotations: Iterable[Annotation], problems: Problems) -> Index:
+    sources, images, spans, sizes, ids, counts, names = [], [], [], [], [], [], []
+    numbers = array("d")
     for annotation in annotations:
-        size, placed = _place(annotation, repairs)
-        clipped = placed.clip(0, size[::-1] * 2).astype(np.float32)
-        usable = (clipped[:, 2:] > clipped[:, :2]).all(1)
-        # Tools that count from 0 overstep by one pixel, which is not worth a message.
-        overstep = (abs(clipped - placed) > 1.01).any(1) & usable
-        repairs.count("box(es) past the edge were clipped", annotation.source, overstep.sum())
-        repairs.count("empty box(es) were dropped", annotation.source, (~usable).sum())
-
-        images.append(str(annotation.image))
+        try:
+            size, boxes = _place(annotation, problems)
+        except FileError as error:
+            problems.fail(error)
+            continue
+        image = annotation.image
+        sources.append(annotation.source)
+        images.append(str(image))
+        spans.append(image[2:] if isinstance(image, Embedded) else (0, 0))
         sizes.append(size)
-        counts.append(usable.sum())
-        boxes.append(clipped[usable])
-        names += [annotation.names[i] for i in np.flatnonzero(usable)]
-        difficult += [annotation.difficult[i] for i in np.flatnonzero(usable)]
+        ids.append(len(images) if annotation.id is None else annotation.id)
+        counts.append(len(boxes))
+        for box in boxes:
+            names.append(box.name)
+            numbers.extend(box[1:])
 
+    table = np.frombuffer(numbers).reshape(-1, len(Box._fields) - 1)
+    owners = np.repeat(np.arange(len(images)), np.array(counts, np.int64))
+    picture_sizes = np.array(sizes, np.float64).reshape(-1, 2)
+    corners, usable, repairs = _repair(table[:, :4], picture_sizes[owners])
+    for kind, rows in repairs.items():
+        for picture, times in Counter(owners[rows].tolist()).items():
+            problems.note(sources[picture], kind, times)
+
+    names = [names[row] for row in np.flatnonzero(usable).tolist()]
     spellings = [name for name, _ in Counter(names).most_common()]
     label_names = class_order(spellings)
     labels = dict(zip(spellings, match_names(spellings, label_names), strict=True))
+    corners, (difficult, crowd, areas) = corners[usable], table[usable, 4:].T
     return Index(
         label_names,
-        np.array(images, str),
-        np.array(sizes, np.float32).reshape(-1, 2),
-        np.repeat(np.arange(len(images)), np.array(counts, np.int64)),
-        np.concatenate(boxes),
-        np.array([labels[name] for name in names], np.int64),
-        np.array(difficult, bool),
+        images=np.array(images, str),
+        spans=np.array(spans, np.int64).reshape(-1, 2),
+        sizes=picture_sizes,
+        ids=np.array(ids),
+        owners=owners[usable],
+        boxes=corners.astype(np.float32),
+        labels=np.array([labels[name] for name in names], np.int64),
+        difficult=difficult + crowd > 0,
+        crowd=crowd > 0,
+        areas=np.where(areas > 0, areas, (corners[:, 2:] - corners[:, :2]).prod(1)),
     )
+
+
+SWAPPED = "box(es) with swapped corners were put right"
+
+
+def _repair(
+    given: np.ndarray, sizes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+    """The boxes put right, which of them are usable, and which needed what."""
+    ordered = np.sort(given.reshape(-1, 2, 2), 1).reshape(-1, 4)
+    clipped = ordered.clip(0, np.tile(sizes[:, ::-1], 2))
+    usable = (clipped[:, 2:].astype(np.float32) > clipped[:, :2].astype(np.float32)).all(1)
+    # Tools that count from 0 where VOC counts from 1 overstep by a pixel: not worth a message.
+    overstep = (abs(clipped - ordered) > 1.01).any(1)
+    repairs = {
+        SWAPPED: (ordered != given).any(1) & usable,
+        "box(es) past the edge were clipped": overstep & usable,
+        "empty box(es) were dropped": ~usable,
+    }
+    return clipped, usable, repairs
+
+
+def annotations_of(index: Index) -> Iterator[Annotation]:
+    """The inverse of `build_index`."""
+    columns = (index.labels, index.boxes, index.difficult, index.crowd, index.areas)
+    for picture in range(len(index)):
+        rows = index.rows(picture)
+        boxes = [
+            Box(index.label_names[label], *corners, *rest)
+            for label, corners, *rest in zip(*(c[rows].tolist() for c in columns), strict=True)
+        ]
+        size, file = tuple(index.sizes[picture].tolist()), index.file(picture)
+        yield Annotation(str(file), file, size, boxes, id=index.ids[picture].item())

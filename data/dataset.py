@@ -1,5 +1,6 @@
 """Pictures with their boxes, one example at a time."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from data.index import Index
-from data.voc import VOCFolder
+from data.sources import Sources
 from utils.preprocess import to_tensor
 
 
@@ -31,14 +32,17 @@ class BboxDataset(torch.utils.data.Dataset):
         columns = (self.index.boxes, self.index.labels, self.index.difficult)
         wanted = ~self.index.difficult[rows] | self.use_difficult
         boxes, labels, difficult = (torch.from_numpy(column[rows][wanted]) for column in columns)
-        example = (to_tensor(self.index.images[i]), boxes, labels)
+        example = (to_tensor(self.index.file(i)), boxes, labels)
         return (*example, difficult) if self.return_difficult else example
 
     __getitem__ = get_example
 
 
 class VOCBboxDataset(BboxDataset):
-    """One split of a VOC folder. Without `label_names`, the classes are those of all its splits."""
+    """One split of a VOC folder, or of anything else that `--data` takes.
+
+    Without `label_names`, the classes are those of all its splits.
+    """
 
     def __init__(
         self,
@@ -48,6 +52,7 @@ class VOCBboxDataset(BboxDataset):
         return_difficult: bool = False,
         label_names: Sequence[str] | None = None,
     ):
-        folder = VOCFolder(data_dir)
-        index = folder.read(split).relabel(label_names or folder.label_names())
-        super().__init__(index, use_difficult, return_difficult)
+        sources = Sources(os.fspath(data_dir))
+        index = sources.for_scoring(split).pictures
+        names = label_names or sources.label_names([sources.read(s) for s in sources.splits])
+        super().__init__(index.relabel(names), use_difficult, return_difficult)

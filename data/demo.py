@@ -11,8 +11,8 @@ import numpy as np
 import skimage.data
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 
-from data.annotations import Annotation
-from data.voc import write_annotation
+from data.annotations import Annotation, Box
+from data.voc import write_xml
 from utils.files import atomic_folder
 
 SPLITS = {"train": 300, "val": 30, "test": 60}
@@ -48,14 +48,12 @@ def write_demo(folder: Path, splits: dict[str, int]) -> None:
         ids = [f"{split}_{number:03}" for number in range(count)]
         (folder / f"ImageSets/Main/{split}.txt").write_text("\n".join(ids) + "\n")
         for image_id in ids:
-            scene, names, boxes = _scene(backgrounds, cut_outs, random.Random(image_id))
-            image, xml = (
-                folder / f"JPEGImages/{image_id}.jpg",
-                folder / f"Annotations/{image_id}.xml",
-            )
+            scene, names, corners = _scene(backgrounds, cut_outs, random.Random(image_id))
+            image = folder / f"JPEGImages/{image_id}.jpg"
             scene.save(image, quality=90)
-            easy = [False] * len(names)
-            write_annotation(Annotation(xml, image, (HEIGHT, WIDTH), names, np.array(boxes), easy))
+            boxes = [Box(name, *box) for name, box in zip(names, corners, strict=True)]
+            annotation = Annotation(image_id, str(image), (HEIGHT, WIDTH), boxes)
+            write_xml(annotation, image.name, folder / f"Annotations/{image_id}.xml")
 
 
 def _photograph(name: str) -> Image.Image:
@@ -85,7 +83,8 @@ def _scene(
     centre, zoom = (rng.random(), rng.random()), rng.uniform(0, 0.25)
     scene = ImageOps.fit(rng.choice(backgrounds), (WIDTH, HEIGHT), bleed=zoom, centering=centre)
 
-    names, boxes = [], []
+    names = []
+    boxes: list[tuple[int, int, int, int]] = []
     on_top = np.full((HEIGHT, WIDTH), -1)  # the last box to cover each pixel
     for name in rng.choices(list(cut_outs), k=rng.randint(2, 6)):
         piece = _vary(cut_outs[name], rng)

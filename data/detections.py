@@ -1,21 +1,26 @@
-"""Files of detections: our detections.json, and the VOC devkit's result files."""
+"""Files of detections: our detections.json, COCO's results, and the VOC devkit's result files."""
 
 import json
 import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from data.coco import coco_bbox, id_key
 from data.index import Index
-from data.voc import from_voc_pixels
-from utils.files import atomic_write, read_text
-from utils.labels import match_names, name_key
-from utils.messages import UserError, first_line, log
-from utils.metrics import Found, Scores, Truth, voc_scores
+from data.listing import stem_of
+from data.sources import Split
+from data.voc import from_voc_pixels, to_voc_pixels
+from utils.files import atomic_write, read_json, read_text, safe_name
+from utils.labels import name_key
+from utils.messages import FileError, UserError, log
+from utils.metrics import Found
+
+Row = tuple[str, str, float, Sequence[float]]
 
 
 class Record(NamedTuple):
@@ -27,34 +32,50 @@ class Record(NamedTuple):
     box: Sequence[float]
 
 
-def write_detections(
-    records: Iterable[tuple[str, str, float, Sequence[float]]], path: Path
-) -> None:
+def _write_list(entries: Iterable[dict[str, Any]], path: Path) -> None:
     """An entry a line, written as they come."""
     with atomic_write(path) as file:
         file.write(b"[")
-        for number, record in enumerate(records):
-            entry = json.dumps(Record(*record)._asdict())
-            file.write(f"{',' if number else ''}\n{entry}".encode())
+        for number, entry in enumerate(entries):
+            file.write(f"{',' if number else ''}\n{json.dumps(entry)}".encode())
         file.write(b"\n]\n")
 
 
-def _read_json(path: Path) -> Iterator[Record]:
-    try:
-        entries = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}: broken JSON: {first_line(error)}") from None
-    if not isinstance(entries, list):
-        raise UserError(f"{path}: not a list of detections")
+def write_detections(rows: Iterable[Row], path: Path) -> None:
+    _write_list((Record(*row)._asdict() for row in rows), path)
 
-    for number, entry in enumerate(entries, 1):
-        try:
-            score, *box = _five_numbers([entry["score"], *entry["box"]])
-            yield Record(str(entry["image"]), str(entry["label"]), score, box)
-        except (KeyError, TypeError, ValueError):
-            raise UserError(
-                f"{path}: entry {number} needs an image, a label, a score and a box of four numbers"
-            ) from None
+
+def write_results(found: Found, names: Sequence[str], split: Split, out: Path) -> None:
+    """A split's detections in all three forms."""
+    index, devkit = split.pictures, out / "voc-results"
+    devkit.mkdir(parents=True, exist_ok=True)
+    images, ids = index.images.tolist(), index.ids.tolist()
+    rows = list(zip(*(column.tolist() for column in found), strict=True))
+    records = ((images[i], names[label], score, box) for i, label, box, score in rows)
+    write_detections(records, out / "detections.json")
+
+    category_ids = {name_key(name): number for number, name in split.categories().items()}
+    categories = [category_ids.get(name_key(name)) for name in names]
+    results = (
+        {
+            "image_id": ids[i],
+            "category_id": categories[label],
+            "bbox": coco_bbox(box),
+            "score": score,
+        }
+        for i, label, box, score in rows
+        if categories[label] is not None
+    )
+    _write_list(results, out / "coco-results.json")
+
+    for label, name in enumerate(names):
+        mine = found.labels == label
+        numbers = np.column_stack([found.scores[mine], to_voc_pixels(found.boxes[mine])])
+        with atomic_write(devkit / safe_name(f"comp4_det_{split.name}_{name}.txt")) as file:
+            for picture, values in zip(found.pictures[mine], numbers, strict=True):
+                line = " ".join([stem_of(images[picture]), *(f"{value:.9g}" for value in values)])
+                file.write(f"{line}\n".encode())
+    log.info(f"Wrote detections.json, coco-results.json and voc-results/ in {out}")
 
 
 def _five_numbers(values: Sequence[str | float]) -> list[float]:
@@ -64,88 +85,117 @@ def _five_numbers(values: Sequence[str | float]) -> list[float]:
     return numbers
 
 
-def _read_devkit(folder: Path, label_names: Sequence[str], split: str) -> Iterator[Record]:
+def _read_json(path: Path, split: Split) -> Iterator[Record]:
+    entries = read_json(str(path))
+    if not isinstance(entries, list):
+        raise FileError(path, "not a list of detections")
+    if is_coco := bool(entries) and isinstance(entries[0], dict) and "image_id" in entries[0]:
+        index, categories = split.pictures, split.categories()
+        images = dict(zip(map(id_key, index.ids.tolist()), index.images.tolist(), strict=True))
+
+    for number, entry in enumerate(entries, 1):
+        try:
+            score, *box = _five_numbers([entry["score"], *entry["bbox" if is_coco else "box"]])
+            if not is_coco:
+                yield Record(str(entry["image"]), str(entry["label"]), score, box)
+                continue
+            image, category = id_key(entry["image_id"]), id_key(entry["category_id"])
+            label = categories.get(category, f"category {category}")
+            corners = [*box[:2], box[0] + box[2], box[1] + box[3]]
+            yield Record(images.get(image, str(entry["image_id"])), label, score, corners)
+        except (KeyError, TypeError, ValueError, OverflowError):
+            keys = (
+                "image_id, category_id, score and bbox"
+                if is_coco
+                else "image, label, score and box"
+            )
+            raise FileError(
+                path, f"entry {number} needs {keys}, the last of four numbers"
+            ) from None
+
+
+def _read_devkit(folder: Path, split: Split) -> Iterator[Record]:
     """A file for each class, such as comp4_det_test_dog.txt: `image score xmin ymin xmax ymax`."""
     files = defaultdict(list)
     for path in sorted(folder.glob("[!.]*.txt")):
-        fitting = [n for n in label_names if name_key(f"_{path.stem}").endswith(name_key(f"_{n}"))]
+        ending = name_key(f"_{path.name}").endswith
+        fitting = [
+            n for n in split.pictures.label_names if ending(name_key(safe_name(f"_{n}.txt")))
+        ]
         if fitting:
             files[max(fitting, key=len)].append(path)
         else:
             log.warning(f"{path} is named after no class of the split, and is not scored")
     if not files:
-        raise UserError(f"{folder}: has no detections.json, and no result file for any class")
+        raise FileError(folder, "has no detections.json, and no result file for any class")
 
     for label, paths in files.items():
-        path, *others = [path for path in paths if f"_{split}_" in path.name] or paths
+        # big_dog.txt ends like dog.txt, so the file that names the split and the class wins.
+        own = name_key(safe_name(f"_{split.name}_{label}.txt"))
+        path, *others = [path for path in paths if name_key(path.name).endswith(own)] or paths
         if others:
             raise UserError(f"{path} and {others[0]} both hold results for {label!r}")
-        for number, line in enumerate(read_text(path).splitlines(), 1):
+        for number, line in enumerate(read_text(str(path)).splitlines(), 1):
             if line.strip():
                 image, *values = line.strip().rsplit(maxsplit=5)
                 try:
                     score, *box = _five_numbers(values)
                 except ValueError:
-                    problem = "is not 'image score xmin ymin xmax ymax'"
-                    raise UserError(f"{path}: line {number} {problem}") from None
+                    cause = f"line {number} is not 'image score xmin ymin xmax ymax'"
+                    raise FileError(path, cause) from None
                 yield Record(image, label, score, box)
 
 
 def _match_pictures(names: Iterable[str], index: Index, source: Path) -> dict[str, int]:
     """Each name's picture, or -1: by its path, or else by its stem where that is unique."""
-    by_path = {os.path.realpath(path): i for i, path in enumerate(index.images)}
+    paths = index.images.tolist()
+    by_path = {os.path.realpath(path): i for i, path in enumerate(paths)}
     by_stem = defaultdict(list)
-    for i, path in enumerate(index.images):
-        by_stem[Path(path).stem].append(i)
+    for i, path in enumerate(paths):
+        by_stem[stem_of(path)].append(i)
 
     pictures = {name: by_path.get(os.path.realpath(name), -1) for name in names}
     named_by_path = set(pictures.values())
     claimed: dict[int, str] = {}
     for name in [name for name, picture in pictures.items() if picture < 0]:
-        given = PureWindowsPath(name)
-        fitting = by_stem.get(given.name) or by_stem.get(given.stem, [])
+        fitting = by_stem.get(name) or by_stem.get(stem_of(name), [])
         fitting = [picture for picture in fitting if picture not in named_by_path]
         if len(fitting) > 1:
-            first, second = index.images[fitting[:2]]
-            raise UserError(f"{source}: {name!r} could be {first} or {second}")
+            raise FileError(source, f"{name!r} could be {paths[fitting[0]]} or {paths[fitting[1]]}")
         if fitting:
             pictures[name] = fitting[0]
             if (other := claimed.setdefault(fitting[0], name)) != name:
-                picture = index.images[fitting[0]]
-                raise UserError(f"{source}: both {other!r} and {name!r} could be {picture}")
+                raise FileError(source, f"both {other!r} and {name!r} could be {paths[fitting[0]]}")
     return pictures
 
 
-def read_detections(path: Path, index: Index, split: str) -> Found:
-    """The detections on an index's pictures and classes. Any others are reported and left out."""
+def read_detections(path: Path, split: Split) -> tuple[Found, list[str]]:
+    """The detections on a split's pictures, and the names of their labels."""
     if not path.exists():
-        raise UserError(f"{path}: no such file or folder")
+        raise FileError(path, "no such file or folder")
     path = path / "detections.json" if (path / "detections.json").exists() else path
-    from_devkit = path.is_dir()
-    records = list(
-        _read_devkit(path, index.label_names, split) if from_devkit else _read_json(path)
-    )
+    records = list(_read_devkit(path, split) if path.is_dir() else _read_json(path, split))
 
-    picture_of = _match_pictures(dict.fromkeys(record.image for record in records), index, path)
-    names = sorted({record.label for record in records})
-    label_of = dict(zip(names, match_names(names, index.label_names), strict=True))
-    for kind, places in (("pictures", picture_of), ("classes", label_of)):
-        unknown = [name for name, place in places.items() if place < 0]
-        if unknown and len(unknown) == len(places):
-            raise UserError(f"{path}: none of its {kind}, such as {unknown[0]!r}, is in {split}")
+    images = dict.fromkeys(record.image for record in records)
+    picture_of = _match_pictures(images, split.pictures, path)
+    label_of = {name: i for i, name in enumerate(sorted({record.label for record in records}))}
+    classes = set(map(name_key, split.pictures.label_names))
+    strangers = {
+        "pictures": ([name for name in images if picture_of[name] < 0], picture_of),
+        "classes": ([name for name in label_of if name_key(name) not in classes], label_of),
+    }
+    for kind, (unknown, every) in strangers.items():
+        if unknown and len(unknown) == len(every):
+            raise FileError(path, f"none of its {kind}, such as {unknown[0]!r}, is in {split.name}")
         if unknown:
-            log.warning(f"{len(unknown)} {kind}, such as {unknown[0]!r}, are not in {split}")
+            log.warning(f"{len(unknown)} {kind}, such as {unknown[0]!r}, are not in {split.name}")
 
-    pictures = np.array([picture_of[record.image] for record in records], np.int64)
-    labels = np.array([label_of[record.label] for record in records], np.int64)
+    records = [record for record in records if picture_of[record.image] >= 0]
     boxes = np.array([record.box for record in records]).reshape(-1, 4)
-    boxes = from_voc_pixels(boxes) if from_devkit else boxes
-    scores = np.array([record.score for record in records])
-    return Found(pictures, labels, boxes, scores)
-
-
-def score_detections(found: Found, index: Index, metric: str) -> Scores:
-    """Detections whose picture or class is not in the index do not count."""
-    known = (found.labels >= 0) & (found.pictures >= 0) & (found.pictures < len(index))
-    truth = Truth(index.owners, index.labels, index.boxes, index.difficult)
-    return voc_scores(Found(*(column[known] for column in found)), truth, index.label_names, metric)
+    found = Found(
+        np.array([picture_of[record.image] for record in records], np.int64),
+        np.array([label_of[record.label] for record in records], np.int64),
+        from_voc_pixels(boxes) if path.is_dir() else boxes,
+        np.array([record.score for record in records]),
+    )
+    return found, list(label_of)

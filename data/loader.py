@@ -4,52 +4,68 @@ import math
 import random
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from config import ModelConfig, Recipe
-from data.dataset import BboxDataset
 from data.index import Index
 from data.transforms import Transform
+from utils.images import ImageFile
+from utils.preprocess import to_tensor
 from utils.structures import IGNORE, Sample, make_batch
-
-Draw = tuple[int, int]  # a picture, and the seed of its augmentation
 
 # A GPU tunes and records its work for each shape, so it gets few. A CPU would only pay for padding.
 GPU_CANVAS_MULTIPLE = 32
 
 
+class Draw(NamedTuple):
+    """All that a worker needs for one sample, so that no worker holds the index."""
+
+    image: ImageFile
+    boxes: np.ndarray
+    labels: np.ndarray  # as inside the model
+    seed: int
+
+
 class TrainingSamples(Dataset):
-    def __init__(self, index: Index, transform: Transform, use_difficult: bool) -> None:
-        self.dataset = BboxDataset(index, use_difficult=True, return_difficult=True)
-        self.transform, self.use_difficult = transform, use_difficult
+    def __init__(self, transform: Transform) -> None:
+        self.transform = transform
 
     def __getitem__(self, draw: Draw) -> Sample:
-        image, boxes, labels, difficult = self.dataset.get_example(draw[0])
-        # A difficult object that was simply left out would be learnt as background.
-        labels = (labels + 1).where(~difficult | self.use_difficult, IGNORE)
-        return self.transform((image, boxes, labels), random.Random(draw[1]))
+        example = (to_tensor(draw.image), torch.tensor(draw.boxes), torch.tensor(draw.labels))
+        return self.transform(example, random.Random(draw.seed))
 
 
 class AspectBatches:
     """Shuffled batches of pictures of like shape, which need little padding."""
 
-    def __init__(self, sizes: np.ndarray, batch_size: int, seed: int) -> None:
-        self.shapes = np.round(2 * np.log2(sizes[:, 1] / sizes[:, 0]))
-        self.batch_size, self.seed, self.epoch = batch_size, seed, 0
+    def __init__(self, index: Index, recipe: Recipe) -> None:
+        self.index, self.recipe, self.epoch = index, recipe, 0
+        self.shapes = np.round(2 * np.log2(index.sizes[:, 1] / index.sizes[:, 0]))
+        # Such an object, if it were simply left out, would be learnt as background.
+        ignored = index.crowd if recipe.use_difficult else index.difficult
+        self.labels = np.where(ignored, IGNORE, index.labels + 1)
 
     def __len__(self) -> int:
-        return math.ceil(len(self.shapes) / self.batch_size)
+        return math.ceil(len(self.index) / self.recipe.batch_size)
 
     def __iter__(self) -> Iterator[list[Draw]]:
-        rng = np.random.default_rng([self.seed, self.epoch])
+        rng = np.random.default_rng([self.recipe.seed, self.epoch])
         self.epoch += 1
         order = np.lexsort((rng.random(len(self.shapes)), self.shapes))
-        draws = [(int(picture), int(rng.integers(2**62))) for picture in order]
-        for batch in rng.permutation(len(self)):
-            yield draws[batch * self.batch_size : (batch + 1) * self.batch_size]
+        seeds, size = rng.integers(2**62, size=len(order)), self.recipe.batch_size
+        for start in rng.permutation(len(self)) * size:
+            yield [
+                self._draw(int(order[i]), int(seeds[i]))
+                for i in range(len(order))[start : start + size]
+            ]
+
+    def _draw(self, picture: int, seed: int) -> Draw:
+        rows = self.index.rows(picture)
+        return Draw(self.index.file(picture), self.index.boxes[rows], self.labels[rows], seed)
 
 
 def training_loader(
@@ -59,8 +75,8 @@ def training_loader(
     transform = Transform(config.min_size, config.max_size, **flips)
     on_gpu = device.type == "cuda"
     return DataLoader(
-        TrainingSamples(index, transform, recipe.use_difficult),
-        batch_sampler=AspectBatches(index.sizes, recipe.batch_size, recipe.seed),
+        TrainingSamples(transform),
+        batch_sampler=AspectBatches(index, recipe),
         collate_fn=partial(make_batch, multiple=GPU_CANVAS_MULTIPLE if on_gpu else 1),
         num_workers=workers,
         persistent_workers=workers > 0,

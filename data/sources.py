@@ -1,7 +1,7 @@
-"""What `--data` names, and which of its splits serve for what."""
+"""What `--data` names, read for training or for scoring."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,14 +9,14 @@ import numpy as np
 
 from data.demo import demo_folder
 from data.download import ARCHIVES, download_voc
+from data.formats import open_source
 from data.index import Index, join
-from data.voc import VOCFolder
-from utils.images import verify_image
+from data.pictures import PictureChecker
+from data.problems import Problems
+from data.source import Source
+from data.splits import MADE, choose_splits, role_of
 from utils.labels import class_order
-from utils.messages import UserError, log
-from utils.prefetch import prefetch
-
-VALIDATION_NAMES = ("val", "valid", "validation")
+from utils.messages import FileError, UserError
 
 
 class TrainingData(NamedTuple):
@@ -26,93 +26,138 @@ class TrainingData(NamedTuple):
     val: Index | None  # only pictures that are in neither of the others
     test: Index | None
     train_name: str
+    made: bool  # whether any of them was made here, for want of the data's own
 
 
-def open_sources(data: str) -> list[VOCFolder]:
-    """A folder, the name of a built-in data set, or several of them with commas between."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "frcnn"
-    folders = []
-    for name in [data] if os.path.exists(data) else filter(None, map(str.strip, data.split(","))):
-        # A built-in name yields only to a data set of that name, not to any folder called demo.
-        own = Path(name).is_dir() and any(Path(name).rglob("*.xml"))
-        if name == "demo" and not own:
-            folders.append(VOCFolder(demo_folder(cache)))
-        elif name in ARCHIVES and not own:
-            folders.append(VOCFolder(download_voc(name, cache)))
-        else:
-            folders.append(VOCFolder(name))
-    if not folders:
-        raise UserError(f"--data={data} names no data set")
-    return folders
+class Split(NamedTuple):
+    name: str
+    pictures: Index
+    categories: Callable[[], dict[int | str, str]]  # the class of each COCO category id
 
 
-def _label_names(indexes: Sequence[Index]) -> tuple[str, ...]:
-    return class_order(name for index in indexes for name in index.label_names)
+class Sources:
+    """A path, the name of a built-in data set, or several of them with commas between."""
 
+    def __init__(self, data: str) -> None:
+        self.data, self.problems = data, Problems()
+        self.checker = PictureChecker(self.problems)
+        names = [data] if os.path.exists(data) else filter(None, map(str.strip, data.split(",")))
+        self.all = [self._open(name) for name in names]
+        if not self.all:
+            raise UserError(f"--data={data} names no data set")
 
-def read_split(data: str, split: str) -> Index:
-    """A split, from each data set that has it."""
-    folders = open_sources(data)
-    having = [folder for folder in folders if split in folder.splits] or folders
-    parts = [folder.read(split) for folder in having]
-    return join(parts, _label_names(parts))
+    def _open(self, name: str) -> Source:
+        try:
+            return open_source(name, self.problems)
+        except FileError as error:
+            # A built-in name yields only to a data set of that name, not to any folder called demo.
+            if name not in ("demo", *ARCHIVES) or error.file != name:
+                raise
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "frcnn"
+        folder = demo_folder(cache) if name == "demo" else download_voc(name, cache)
+        return open_source(str(folder), self.problems)
 
+    @property
+    def default_metric(self) -> str:
+        return "coco" if all(source.format == "coco" for source in self.all) else "voc07"
 
-def choose_splits(splits: Sequence[str]) -> dict[str, str]:
-    """Which split trains, which validates and which tests. Roles without one are left out."""
-    named = {split.lower(): split for split in splits}
-    if len(splits) == 1:
-        return {"train": splits[0]}
-    training = ("trainval", "train") if "test" in named else ("train", "trainval")
-    wanted = {"train": training, "val": VALIDATION_NAMES, "test": ("test",)}
-    found = {role: [named[n] for n in names if n in named] for role, names in wanted.items()}
-    return {role: names[0] for role, names in found.items() if names}
+    @property
+    def splits(self) -> list[str]:
+        return list(dict.fromkeys(split for source in self.all for split in source.splits))
 
+    def label_names(self, indexes: Sequence[Index]) -> tuple[str, ...]:
+        order = self.all[0].order_classes if len(self.all) == 1 else class_order
+        return order(name for index in indexes for name in index.label_names)
 
-def training_data(data: str) -> TrainingData:
-    """Read the splits, and find any picture that cannot be decoded before training does."""
-    parts: dict[str, list[Index]] = {"train": [], "val": [], "test": []}
-    chosen = []
-    for folder in open_sources(data):
-        roles = choose_splits(folder.splits)
-        if "train" not in roles:
-            splits = ", ".join(folder.splits)
-            raise UserError(f"{folder.root}: has no train or trainval split, only {splits}")
-        parts["train"].append(folder.read(roles["train"]))
-        chosen.append(f"{roles['train']} of {folder.root}")
-        if "test" in roles:
-            parts["test"].append(folder.read(roles["test"]))
-        if "val" in roles and not folder.contains(roles["train"], roles["val"]):
-            parts["val"].append(folder.read(roles["val"]))
+    def read(self, split: str) -> Index:
+        """A split, from each data set that has it. Problems are left to be settled."""
+        having = [source for source in self.all if source.own_split(split)] or self.all
+        parts = [source.read(split) for source in having]
+        return join(parts, self.label_names(parts))
 
-    names = _label_names([index for indexes in parts.values() for index in indexes])
-    train = join(parts["train"], names)
-    val, test = (join(parts[role], names) if parts[role] else None for role in ("val", "test"))
-    if not len(train.boxes):
-        raise UserError(f"{data}: the training split has no boxes to learn from")
+    def for_scoring(self, split: str, count: int | None = None, decode: bool = False) -> Split:
+        """With `decode`, the first `count` pictures must be there and whole."""
+        index = self.read(split)
+        if decode:
+            self.checker.digests(index.head(count))
+        self.problems.settle()
+        if not len(index):
+            raise UserError(f"{self.data}: the split {split!r} has no pictures")
+        if len(self.all) == 1:
+            return Split(split, index, lambda: self.all[0].categories(split))
+        return Split(split, index, lambda: dict(enumerate(index.label_names, 1)))
 
-    if test and (shared := np.isin(test.images, train.images).sum()):
-        log.warning(f"{shared} test picture(s) are trained on too, which flatters the mAP")
-    if val:
-        seen = np.isin(val.images, np.concatenate([i.images for i in (train, test) if i]))
-        if seen.any():
-            log.warning(f"{seen.sum()} validation picture(s) are in another split, and left out")
-        val = val.select(~seen)
+    def for_training(self) -> TrainingData:
+        """Everything that would stop a run is found now, every picture's decoding included."""
+        data = self.plan_training()
+        self.problems.settle()
+        return data
 
-    name = " and ".join(chosen)
-    splits_read = TrainingData(train, _scorable(val, "validation"), _scorable(test, "test"), name)
-    for index in filter(None, splits_read[:3]):
-        verify_images(index)
-    return splits_read
+    def plan_training(self) -> TrainingData:
+        """As `for_training`, but problems are left to be settled."""
+        parts: dict[str, list[Index]] = {"train": [], "val": [], "test": []}
+        plans = [(source, choose_splits(source.splits)) for source in self.all]
+        if not any("train" in roles for _, roles in plans):
+            self.problems.fail(
+                FileError(self.data, f"has no train split, only {', '.join(self.splits)}")
+            )
+            plans = [(source, {"train": source.splits[0]}) for source in self.all]
+        for source, roles in plans:
+            # Beside a data set with splits of its own, one without is all for training.
+            if len(source.splits) == 1 and any(len(other.splits) > 1 for other in self.all):
+                roles.clear()
+                roles["test" if role_of(source.splits[0]) == "test" else "train"] = source.splits[0]
+            for role, split in roles.items():
+                parts[role].append(source.read(split))
 
+        names = self.label_names([index for indexes in parts.values() for index in indexes])
+        train = join(parts["train"], names)
+        val, test = (join(parts[role], names) if parts[role] else None for role in ("val", "test"))
+        if train.difficult.all() and not self.problems.errors:
+            self.problems.fail(
+                FileError(self.data, "the training split has no boxes to learn from")
+            )
 
-def _scorable(index: Index | None, role: str) -> Index | None:
-    if index and index.difficult.all():
-        log.warning(f"The {role} split has no boxes to score against, and is not used")
-        return None
-    return index or None
+        trained = self.checker.digests(train)
+        if test:
+            self._shared(
+                test, trained, "test picture(s) are trained on too, which flatters the mAP"
+            )
+        if val and any(role_of(roles.get("train", "")) == "trainval" for _, roles in plans):
+            val = val.select(~np.isin(self.checker.digests(val), trained))  # as its name says
+        if val:
+            seen = np.concatenate([trained, self.checker.digests(test)]) if test else trained
+            kind = "validation picture(s) are in another split too, and were left out"
+            val = val.select(~self._shared(val, seen, kind))
 
+        chosen = [
+            f"{roles['train']} of {source.path}" for source, roles in plans if "train" in roles
+        ]
+        made = any(name.startswith(MADE) for name in chosen)
+        return TrainingData(
+            train, self._scorable(val), self._scorable(test), " and ".join(chosen), made
+        )
 
-def verify_images(index: Index) -> None:
-    for _ in prefetch(verify_image, index.images, min(os.cpu_count() or 1, 16)):
-        pass
+    def _shared(self, index: Index, digests: np.ndarray, kind: str) -> np.ndarray:
+        own = self.checker.digests(index)
+        shared = np.isin(own, digests) & (own != b"")
+        for image in index.images[shared]:
+            self.problems.note(image, kind)
+        return shared
+
+    def _scorable(self, index: Index | None) -> Index | None:
+        if index and index.difficult.all():
+            self.problems.note(index.images[0], "split(s) with no boxes to find are not scored")
+            return None
+        return index or None
+
+    def refuse_to_write_in(self, out: str | Path, flag: str = "--out") -> None:
+        if self.holds(out):
+            raise UserError(f"{out} is inside the data's folder; give {flag} a place outside it")
+
+    def holds(self, path: str | Path) -> bool:
+        """Whether a path is in a data folder or, for data named by a file, among its pictures."""
+        folders = {source.path for source in self.all if os.path.isdir(source.path)}
+        for source in self.all:
+            folders |= source.picture_folders()
+        return any(Path(path).resolve().is_relative_to(Path(f).resolve()) for f in folders)

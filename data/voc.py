@@ -1,24 +1,29 @@
-"""PASCAL VOC's layout: Annotations/ID.xml, JPEGImages/ID.jpg and ImageSets/Main/SPLIT.txt."""
+"""PASCAL VOC: an XML file for each picture, with splits from ImageSets/ or from folders' names."""
 
 import math
+import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from pathlib import Path, PureWindowsPath
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
 
-from data.annotations import Annotation, Repairs, build_index
-from data.index import Index
-from utils.files import read_text
-from utils.images import is_image
-from utils.labels import class_order
-from utils.messages import UserError, first_line
+from data.annotations import SWAPPED, Annotation, Box, stated_size
+from data.listing import Listing, parts_of, stem_of
+from data.problems import Problems
+from data.source import Source
+from data.splits import group_by_split
+from utils.files import read_bytes, read_text
+from utils.images import copy_image, is_image
+from utils.messages import FileError, first_line
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
+MAX_XML_BYTES = 8 * 2**20
+MAX_XML_DEPTH = 32
 # VOC counts pixels from 1 and includes the last one. No other file knows that.
 ORIGIN = np.array([1, 1, 0, 0])
 
@@ -27,169 +32,198 @@ def from_voc_pixels(corners: np.ndarray) -> np.ndarray:
     return corners - ORIGIN
 
 
-def _child(folder: Path, *names: str) -> Path | None:
-    """The first of these subfolders that exists, in any letter case."""
-    found = {path.name.lower(): path for path in folder.iterdir() if path.is_dir()}
-    return next((found[name] for name in names if name in found), None)
+def to_voc_pixels(corners: np.ndarray) -> np.ndarray:
+    return corners + ORIGIN
 
 
-def _find_annotations(path: Path) -> Path:
-    """The Annotations folder in `path`, or in the one data set up to two levels below it."""
-    if not path.is_dir():
-        raise UserError(f"{path}: {'not a folder' if path.exists() else 'no such folder'}")
-    for above in ("", "*/", "*/*/"):
-        found = [p for p in sorted(path.glob(f"{above}[Aa]nnotations")) if p.is_dir()]
-        found = [p for p in found if "__MACOSX" not in p.parts]
-        if len(found) > 1:
-            sets = ",".join(str(p.parent) for p in found)
-            raise UserError(f"{path}: holds several data sets; name one, or join them: {sets}")
-        if found:
-            return found[0]
-    raise UserError(f"{path}: not a VOC data set, as it has no Annotations folder")
+def _is_foreign(xml: str) -> bool:
+    """Well begun as some other kind of XML. A damaged file is ours, to be reported."""
+    with open(xml, "rb") as file:
+        tag = re.search(
+            rb"<([A-Za-z_][\w:.-]*)[\s>/]", re.sub(rb"(?s)<!--.*?(-->|$)", b"", file.read(4096))
+        )
+    return tag is not None and tag[1].rpartition(b":")[2].lower() != b"annotation"
 
 
-def _files_by_id(folder: Path, wanted: Callable[[Path], bool]) -> dict[str, list[Path]]:
-    files = defaultdict(list)
-    for path in sorted(folder.rglob("*")):
-        relative = path.relative_to(folder)
-        if wanted(path) and not any(part.startswith(".") for part in relative.parts):
-            files[relative.with_suffix("").as_posix()].append(path)
-    return dict(files)
+class VOCSource(Source):
+    format = "voc"
 
+    @staticmethod
+    def find(listing: Listing) -> list[str]:
+        files = listing.ending(".xml")
+        return files if any(not _is_foreign(file) for file in files) else []
 
-class VOCFolder:
-    """A data set on disk. With no split lists, it has the one split `all`."""
+    def __init__(self, path: str, files: list[str], listing: Listing, problems: Problems) -> None:
+        self.listing = listing
+        self.xml: dict[str, list[str]] = defaultdict(list)  # by stem
+        for file in files:
+            self.xml[os.path.basename(file)[:-4]].append(file)
 
-    def __init__(self, path: str | Path) -> None:
-        annotations = _find_annotations(Path(path).expanduser())
-        self.root = annotations.parent
-        self.xml = _files_by_id(annotations, lambda file: file.suffix.lower() == ".xml")
-        if not self.xml:
-            raise UserError(f"{annotations}: holds no XML files")
-        self.image_folder = _child(self.root, "jpegimages", "images") or self.root / "JPEGImages"
-        self.images = _files_by_id(self.image_folder, is_image)
-
-        lists = _child(self.root, "imagesets")
-        lists = lists and (_child(lists, "main") or lists)
-        files = sorted(lists.glob("[!.]*.txt")) if lists else []
-        self.lists = {file.stem: file for file in files if read_text(file).strip()}
-        self.repairs = Repairs()
-
-    @property
-    def splits(self) -> list[str]:
-        """Their names, without the devkit's lists for single classes, such as cat_train."""
+        self.lists = _split_lists(path, listing)
+        self.folders = group_by_split({file: listing.split_of(file) for file in files})
+        # The devkit also has a list for each class, such as cat_train.
         per_class = tuple(f"_{name}" for name in self.lists)
-        return [name for name in self.lists if not name.endswith(per_class)] or ["all"]
+        splits = [name for name in self.lists if not name.endswith(per_class)]
+        super().__init__(path, splits or list(self.folders), problems)
 
-    def label_names(self) -> tuple[str, ...]:
-        """The classes of all the splits."""
-        roots = (_parse(files[0]) for files in self.xml.values())
-        names = (_text(item, "name") for root in roots for item in root.iterfind("{*}object"))
-        return class_order(name for name in names if name)
+    def own_split(self, split: str) -> str | None:
+        return split if split in self.lists else super().own_split(split)
 
-    def read(self, split: str) -> Index:
-        index = build_index(map(self._annotation, self._ids(split)), self.repairs)
-        self.repairs.report()
-        return index
+    def annotations(self, split: str) -> Iterator[Annotation]:
+        listed = split in self.lists
+        labelled = set()
+        for file in self._listed(self.lists[split]) if listed else self.folders[split]:
+            with self.problems.collecting():
+                if not listed and _is_foreign(file):
+                    self.problems.note(file, "XML file(s) of another kind were passed over")
+                    continue
+                annotation = self._annotation(file, split)
+                labelled.add(annotation.image)
+                yield annotation
 
-    def contains(self, split: str, other: str) -> bool:
-        """Whether one split has all of another's pictures, as trainval has val's."""
-        return set(self._ids(split)) >= set(self._ids(other))
+        for picture in [] if listed else self.listing.pictures:
+            if picture not in labelled and split in ("all", self.listing.split_of(picture)):
+                self.problems.note(picture, "picture(s) with no XML file were passed over")
 
-    def _ids(self, split: str) -> Iterable[str]:
-        if split == "all" and split not in self.lists:
-            return self.xml
-        if split not in self.lists:
-            raise UserError(f"{self.root}: has no split {split!r}, only {', '.join(self.splits)}")
-
-        ids = []
-        for line in filter(None, map(str.strip, read_text(self.lists[split]).splitlines())):
-            # A line may carry the devkit's second column, or be the picture's file name.
+    def _listed(self, split_list: str) -> list[str]:
+        files = []
+        for line in filter(None, map(str.strip, read_text(split_list).splitlines())):
+            # A line may carry the devkit's second column, or be the picture's path.
             entry = line if line in self.xml else re.sub(r"\s+(-1|0|1)$", "", line)
-            ids.append(entry if entry in self.xml else PureWindowsPath(entry).stem)
-            if ids[-1] not in self.xml:
-                raise UserError(f"{self.lists[split]}: lists {line!r}, which has no XML file")
-        return dict.fromkeys(ids)
+            stem = entry if entry in self.xml else stem_of(entry).removesuffix(".xml")
+            found = self.xml.get(stem, [])
+            if len(found) > 1:
+                place = self.listing.place(os.path.join(self.listing.root, *parts_of(entry)))
+                here = self.listing.place(split_list.rpartition("ImageSets")[0] + "x") + place
+                found = [file for file in found if self.listing.place(file) == here] or found
+            if len(found) == 1:
+                files += found
+            else:
+                why = f"could be {found[0]} or {found[1]}" if found else "has no XML file"
+                self.problems.fail(FileError(split_list, f"lists {line!r}, which {why}"))
+        return list(dict.fromkeys(files))
 
-    def _annotation(self, image_id: str) -> Annotation:
-        source = self.xml[image_id][0]
+    def _annotation(self, source: str, split: str) -> Annotation:
         root = _parse(source)
-        objects = root.findall("{*}object")  # direct children, which leaves out a person's parts
-        names = [_text(item, "name") for item in objects]
-        if not all(names):
-            raise UserError(f"{source}: an object has no <name>")
-        flags = [_text(item, "difficult").lower() for item in objects]
-        if unknown := set(flags) - FLAGS.keys():
-            raise UserError(f"{source}: <difficult> is {min(unknown)!r}, not 0 or 1")
+        # Direct children only, which leaves out a person's parts.
+        given = [_box(item, source) for item in root.iterfind("{*}object")]
+        boxes = [_in_continuous_pixels(box) for box in given]
+        self.problems.note(source, SWAPPED, sum(_is_swapped(box) for box in given))
+        size = stated_size(_text(root, "size", "height"), _text(root, "size", "width"))
 
-        numbers = [[_corner(item, tag, source) for tag in CORNERS] for item in objects]
-        corners = np.array(numbers).reshape(-1, 2, 2)
-        swapped = (corners[:, 0] > corners[:, 1]).any(1)
-        self.repairs.count("box(es) with swapped corners were put right", source, swapped.sum())
-        boxes = from_voc_pixels(np.sort(corners, 1).reshape(-1, 4))
-        boxes[(corners[:, 0] == corners[:, 1]).any(1)] = 0  # a stray click, not a box
-
-        height, width = (_number(_text(root, "size", tag)) for tag in ("height", "width"))
-        size = (height, width) if height > 0 and width > 0 else None
-        image = self._image(image_id, PureWindowsPath(_text(root, "filename")))
-        return Annotation(source, image, size, names, boxes, [FLAGS[flag] for flag in flags])
-
-    def _image(self, image_id: str, stated: PureWindowsPath) -> Path:
-        """The picture named like the XML file. <filename> is often stale, so it comes second."""
-        found = self.images.get(image_id, [])
-        if not found and stated.stem not in self.xml:
-            found = self.images.get(stated.stem, [])
-        if len(found) > 1:
-            found = [path for path in found if path.name == stated.name] or found
-        if len(found) > 1:
-            raise UserError(f"{self.xml[image_id][0]}: could label {found[0]} or {found[1]}")
-        return found[0] if found else self.image_folder / f"{image_id}.jpg"
+        # <filename> is often stale, so the XML file's own name comes first.
+        stem, stated = os.path.basename(source)[:-4], _text(root, "filename")
+        name = parts_of(stated)[-1] if stem_of(stated) == stem else stem
+        image = self.listing.find_picture(name, source, split)
+        if not image and stated and stem_of(stated) not in self.xml:
+            image = self.listing.find_picture(stated, source, split)
+        folder = os.path.dirname(source).replace("Annotations", "JPEGImages")
+        missing = os.path.join(folder, name if is_image(name) else f"{name}.jpg")
+        return Annotation(source, image or missing, size, boxes)
 
 
-def _parse(source: Path) -> Element:
+def _split_lists(path: str, listing: Listing) -> dict[str, str]:
+    folders: dict[str, dict[str, str]] = defaultdict(dict)
+    for file in listing.ending(".txt"):
+        folder = Path(file).parent
+        sets = folder.parent if folder.name.lower() == "main" else folder
+        if sets.name.lower() == "imagesets" and os.path.getsize(file) and read_text(file).strip():
+            folders[str(sets.parent)][Path(file).stem] = file
+    if len(folders) > 1:
+        raise FileError(
+            path, f"holds several data sets; name one, or join them: {','.join(folders)}"
+        )
+    return next(iter(folders.values()), {})
+
+
+def _parse(source: str) -> Element:
+    content = read_bytes(source, MAX_XML_BYTES).lstrip()
+    if b"<!ENTITY" in content.replace(b"\0", b""):
+        raise FileError(source, "defines XML entities, which can make a small file endless")
     try:
-        root = ElementTree.fromstring(source.read_bytes().lstrip())
+        root = ElementTree.fromstring(content)
     except (ElementTree.ParseError, ValueError, LookupError) as error:
-        raise UserError(f"{source}: broken XML: {first_line(error)}") from None
+        raise FileError(source, f"broken XML: {first_line(error)}") from None
     if root.tag.rpartition("}")[2].lower() != "annotation":
-        raise UserError(f"{source}: not a VOC annotation: it holds <{root.tag}>, not <annotation>")
-    return root
+        raise FileError(source, f"not a VOC annotation: it holds <{root.tag}>, not <annotation>")
+
+    level = [root]
+    for _ in range(MAX_XML_DEPTH):
+        if not (level := [child for element in level for child in element]):
+            return root
+    raise FileError(source, f"nested over the limit of {MAX_XML_DEPTH} elements deep")
 
 
 def _text(element: Element, *tags: str) -> str:
     return " ".join(element.findtext("/".join(f"{{*}}{tag}" for tag in tags), "").split())
 
 
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
+def _box(item: Element, source: str) -> Box:
+    """Still in VOC's pixels."""
+    name, difficult = _text(item, "name"), _text(item, "difficult").lower()
+    if not name:
+        raise FileError(source, "an object has no <name>")
+    if difficult not in FLAGS:
+        raise FileError(source, f"<difficult> is {difficult!r}, not 0 or 1")
+
+    corners = []
+    for tag in CORNERS:
+        text = _text(item, "bndbox", tag)
+        try:
+            corners.append(float(text))
+        except ValueError:
+            corners.append(math.nan)
+        if not math.isfinite(corners[-1]):
+            problem = f"is {text!r}, not a number" if text else "is missing"
+            raise FileError(source, f"<{tag}> of a {name!r} {problem}")
+    x1, y1, x2, y2 = corners
+    return Box(name, x1, y1, x2, y2, FLAGS[difficult])
 
 
-def _corner(item: Element, tag: str, source: Path) -> float:
-    text = _text(item, "bndbox", tag)
-    if not math.isfinite(value := _number(text)):
-        problem = f"is {text!r}, not a number" if text else "is missing"
-        raise UserError(f"{source}: <{tag}> of a {_text(item, 'name')!r} {problem}")
-    return value
+def _is_swapped(box: Box) -> bool:
+    # A box that is under a pixel wide starts after its end too, but by less than 1.
+    return box.x1 - box.x2 >= 1 or box.y1 - box.y2 >= 1
 
 
-def write_annotation(annotation: Annotation) -> None:
-    """Save one picture's labels as the XML file `annotation.source`."""
+def _in_continuous_pixels(box: Box) -> Box:
+    if box.x1 == box.x2 or box.y1 == box.y2:  # a stray click
+        return Box(box.name, 0, 0, 0, 0)
+    x1, x2 = (box.x2, box.x1) if box.x1 - box.x2 >= 1 else (box.x1, box.x2)
+    y1, y2 = (box.y2, box.y1) if box.y1 - box.y2 >= 1 else (box.y1, box.y2)
+    return Box(box.name, x1 - 1, y1 - 1, x2, y2, box.difficult)
+
+
+def write_xml(annotation: Annotation, filename: str, path: Path) -> None:
     root = Element("annotation")
-    SubElement(root, "filename").text = annotation.image.name
-    if annotation.size:
-        size = SubElement(root, "size")
-        for tag, value in zip(("height", "width"), annotation.size, strict=True):
-            SubElement(size, tag).text = f"{value:.0f}"
-    objects = zip(annotation.names, annotation.boxes + ORIGIN, annotation.difficult, strict=True)
-    for name, corners, difficult in objects:
+    SubElement(root, "filename").text = filename
+    size = SubElement(root, "size")
+    for tag, side in zip(
+        ("height", "width", "depth"), (*(annotation.size or (0, 0)), 3), strict=True
+    ):
+        SubElement(size, tag).text = f"{side:.0f}"
+    for box in annotation.boxes:
         item = SubElement(root, "object")
-        SubElement(item, "name").text = name
-        SubElement(item, "difficult").text = str(int(difficult))
-        box = SubElement(item, "bndbox")
+        SubElement(item, "name").text = "".join(c for c in box.name if c >= " ")
+        SubElement(item, "difficult").text = str(int(box.difficult))
+        corners = to_voc_pixels(np.array(box[1:5], float)).round(4)
+        # A box of exactly one pixel would read back as a stray click.
+        corners[:2] += 0.001 * (corners[:2] == corners[2:])
+        bndbox = SubElement(item, "bndbox")
         for tag, value in zip(CORNERS, corners, strict=True):
-            SubElement(box, tag).text = f"{value:.8g}"
+            SubElement(bndbox, tag).text = f"{value:.10g}"
     ElementTree.indent(root)
-    ElementTree.ElementTree(root).write(annotation.source, encoding="utf-8")
+    ElementTree.ElementTree(root).write(path, encoding="utf-8")
+
+
+def write_voc(
+    splits: Mapping[str, Mapping[str, Annotation]], label_names: Sequence[str], out: Path
+) -> None:
+    """The devkit's layout."""
+    for name in ("Annotations", "JPEGImages", "ImageSets/Main"):
+        (out / name).mkdir(parents=True)
+    for split, pictures in splits.items():
+        ids = "".join(f"{stem_of(filename)}\n" for filename in pictures)
+        (out / f"ImageSets/Main/{split}.txt").write_text(ids, encoding="utf-8")
+        for filename, annotation in pictures.items():
+            copy_image(annotation.image, out / "JPEGImages" / filename)
+            write_xml(annotation, filename, out / f"Annotations/{stem_of(filename)}.xml")

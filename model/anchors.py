@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from utils.boxes import bbox_iou, centre_and_extent
+
 
 class Anchors(nn.Module):
     """One anchor for each ratio (height over width) and size (root of the area) at each cell."""
@@ -27,3 +29,8 @@ class Anchors(nn.Module):
         )
         y, x = torch.meshgrid(ys, xs, indexing="ij")
         return (torch.stack([x, y, x, y], -1)[:, :, None] + self.base).reshape(-1, 4)
+
+    def best_iou(self, boxes: Tensor) -> Tensor:
+        """The most that any anchor overlaps each of `[M, 4]` boxes. It is at the nearest cell."""
+        cell = ((centre_and_extent(boxes)[0] / self.stride).floor() + 0.5) * self.stride
+        return bbox_iou(boxes - cell.repeat(1, 2), self.base.cpu()).amax(1)

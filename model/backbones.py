@@ -9,6 +9,8 @@ from torch.nn import functional as F
 from model.imagenet import Pretrained, imagenet_network
 from model.roi_head import ROI_SIZE
 
+STRIDE = 16
+
 
 class Backbone(NamedTuple):
     extractor: nn.Module  # [B, 3, H, W] to [B, channels, H / stride, W / stride]
@@ -24,7 +26,7 @@ def vgg16(pretrained: Pretrained) -> Backbone:
     extractor = vgg.features[:-1]  # without the last pooling
     extractor[:10].requires_grad_(False)  # conv1_1 to conv2_2
     fc6, fc7 = _as_linear(vgg.pre_logits.fc1), _as_linear(vgg.pre_logits.fc2)
-    return Backbone(extractor, 512, 16, fc6, fc7)
+    return Backbone(extractor, 512, STRIDE, fc6, fc7)
 
 
 def resnet18(pretrained: Pretrained) -> Backbone:
@@ -32,7 +34,7 @@ def resnet18(pretrained: Pretrained) -> Backbone:
     resnet = imagenet_network("resnet18.tv_in1k", pretrained, norm_layer=FixedBatchNorm2d)
     stem = nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool, resnet.layer1)
     extractor = nn.Sequential(stem.requires_grad_(False), resnet.layer2, resnet.layer3)
-    return Backbone(extractor, 256, 16, nn.Linear(256 * ROI_SIZE**2, 256), nn.Linear(256, 256))
+    return Backbone(extractor, 256, STRIDE, nn.Linear(256 * ROI_SIZE**2, 256), nn.Linear(256, 256))
 
 
 BACKBONES: dict[str, Callable[[Pretrained], Backbone]] = {"vgg16": vgg16, "resnet18": resnet18}

@@ -50,7 +50,7 @@ class FasterRCNN(nn.Module):
         self.proposal_target_creator = ProposalTargetCreator(config.rois)
 
         use_fast_cpu_layers(self)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def extract(self, batch: Batch) -> Tensor:
         """The feature map that both stages read."""

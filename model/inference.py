@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -38,12 +38,12 @@ def predict_pictures(
     model: "FasterRCNN", images: Picture | Iterable[Picture], score_thresh: float, precision: str
 ) -> list[Detections]:
     is_stack = isinstance(images, np.ndarray | Tensor) and images.ndim == 4
-    pictures = [images] if isinstance(images, Picture) and not is_stack else images
+    pictures: Any = [images] if isinstance(images, Picture) and not is_stack else images
     # One at a time: padding, and the kernels that libraries pick for each batch size, would make
     # a picture's detections depend on its companions.
     dtype = pick_dtype(precision, model.loc_std.device)
     with evaluating(model):
-        return [_predict(model, to_tensor(p), score_thresh, dtype) for p in pictures]  # type: ignore[union-attr]
+        return [_predict(model, to_tensor(p), score_thresh, dtype) for p in pictures]
 
 
 def _predict(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from utils.boxes import bbox_iou
+from utils.boxes import bbox_area, bbox_intersection, bbox_iou
 from utils.structures import BACKGROUND, IGNORE
 
 MAX_PAIRS = 2**22  # overlaps held at once, so that a crowded picture needs no more memory
@@ -23,27 +23,30 @@ def match(
 
     From `pos_iou` up a candidate takes that box's label, below `neg_iou` it is background, and
     in between, or if it is not `usable`, it is ignored. With `best_for_each_box`, an object's
-    best candidates are positive however little they overlap it.
+    best candidates are positive however little they overlap it. What lies on an IGNORE box, or
+    half inside one, is never background.
     Returns the labels and the boxes' indices, both `[B, N]`.
     """
     best_iou = torch.zeros_like(usable, dtype=torch.float32)
     best_box = torch.zeros_like(usable, dtype=torch.int64)
-    chosen = torch.zeros_like(usable)
+    chosen, shielded = torch.zeros_like(usable), torch.zeros_like(usable)
+    half_area = bbox_area(candidates)[..., None] / 2
 
     chunk = max(MAX_PAIRS // usable.numel(), 1)
     for first in range(0, boxes.shape[1], chunk):
         part = slice(first, first + chunk)
-        real = usable[:, :, None] & (labels[:, None, part] != BACKGROUND)
-        iou = bbox_iou(candidates, boxes[:, part]).where(real, -1)  # [B, N, chunk]
+        shared = bbox_intersection(candidates, boxes[:, part])  # [B, N, chunk]
+        iou, kinds = bbox_iou(candidates, boxes[:, part], shared), labels[:, None, part]
+        shielded |= (((iou >= neg_iou) | (shared > half_area)) & (kinds == IGNORE)).any(2)
+        iou = iou.where(usable[:, :, None] & (kinds > BACKGROUND), -1)
 
         part_iou, part_box = iou.max(2)
         best_box = torch.where(part_iou > best_iou, part_box + first, best_box)
         best_iou = torch.maximum(part_iou, best_iou)
         if best_for_each_box:
-            is_best = (iou == iou.amax(1, keepdim=True)) & (iou > 0)
-            chosen |= (is_best & (labels[:, None, part] > BACKGROUND)).any(2)
+            chosen |= ((iou == iou.amax(1, keepdim=True)) & (iou > 0)).any(2)
 
-    otherwise = torch.where(usable & (best_iou < neg_iou), BACKGROUND, IGNORE)
+    otherwise = torch.where(usable & ~shielded & (best_iou < neg_iou), BACKGROUND, IGNORE)
     return labels.gather(1, best_box).where(chosen | (best_iou >= pos_iou), otherwise), best_box
 
 

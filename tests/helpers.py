@@ -10,6 +10,8 @@ import torch
 from PIL import Image
 
 from config import ModelConfig
+from data.annotations import annotations_of
+from data.sources import Sources
 from model import build_model
 from utils.structures import Sample, make_batch
 
@@ -70,14 +72,39 @@ def voc_xml(objects=(("dog", 11, 21, 40, 50),), size=(80, 60), head=""):
     return f"<annotation>{head}\n{items}</annotation>"
 
 
+def write_noise(path, size=(80, 60)):
+    """A picture that is like no other of another name."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(
+        list(f"{path.parent.parent.name}/{path.parent.name}/{path.name}".encode())
+    )
+    Image.fromarray(rng.integers(256, size=(size[1], size[0], 3), dtype=np.uint8)).save(path)
+
+
+def read_split(data, split):
+    return Sources(str(data)).for_scoring(split).pictures
+
+
+def contents(data):
+    """{split: {picture's stem: [(class, x1, y1, x2, y2), ...]}}, to a hundredth of a pixel."""
+    sources = Sources(str(data))
+    indexes = {split: sources.for_scoring(split).pictures for split in sources.splits}
+    return {
+        split: {
+            Path(str(a.image)).stem: [(b.name, *(round(x, 2) for x in b[1:5])) for b in a.boxes]
+            for a in annotations_of(index)
+        }
+        for split, index in indexes.items()
+    }
+
+
 def write_voc(root, annotations, splits=None, size=(80, 60)):
     """A VOC folder from {id: XML text}, with noise for pictures."""
     for folder in ("Annotations", "JPEGImages", "ImageSets/Main"):
         (root / folder).mkdir(parents=True)
-    noise = np.random.default_rng(0).integers(256, size=(size[1], size[0], 3), dtype=np.uint8)
     for name, xml in annotations.items():
         (root / f"Annotations/{name}.xml").write_text(xml, encoding="utf-8")
-        Image.fromarray(noise).save(root / f"JPEGImages/{name}.jpg")
+        write_noise(root / f"JPEGImages/{name}.jpg", size)
     for split, ids in ({"trainval": annotations} if splits is None else splits).items():
         (root / f"ImageSets/Main/{split}.txt").write_text("\n".join(ids), encoding="utf-8")
     return root

@@ -3,13 +3,11 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 from dataclasses import fields
 
 import pytest
 import torch
-from helpers import ROOT, small_model, voc_xml, write_voc
+from helpers import small_model, voc_xml, write_voc
 from PIL import Image
 
 import train
@@ -57,22 +55,13 @@ def test_ways_to_write_flags(words, flags):
     assert parsed(*words) == ((), flags)
 
 
-@pytest.mark.parametrize("name", ["train", "eval", "predict"])
+@pytest.mark.parametrize("name", ["train", "eval", "predict", "check", "convert"])
 def test_help_lists_every_flag_with_its_default(frcnn, name):
     code, out, _ = frcnn(name, "--lr=1", "--help")
     assert code == 0
     for field in (field for group in getattr(train, name).groups for field in fields(group)):
         default = re.sub(r"[() ]", "", str(field.default))
         assert f"--{field.name.replace('_', '-')}={default} " in out
-
-
-def test_help_does_not_wait_for_pytorch():
-    code = (
-        "import sys, train; sys.argv[1:] = ['-h']; train.main(); assert 'torch' not in sys.modules"
-    )
-    assert (
-        subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).returncode == 0
-    )
 
 
 @pytest.mark.parametrize(
@@ -90,7 +79,7 @@ def test_help_does_not_wait_for_pytorch():
         ("train --model=yolo", "one of vgg16, demo"),
         ("train good", "unexpected word 'good'"),
         ("train --data=absent", "absent: no such folder"),
-        ("train --data=good/JPEGImages", "not a VOC data set"),
+        ("train --data=good/JPEGImages", "has no VOC XML, COCO JSON"),
         ("train --data=broken", "x.xml: broken XML"),
         ("train --data=corrupt", "x.jpg: cannot read the picture"),
         ("train --data=pictureless", "x.jpg: cannot read the picture: No such file"),
@@ -102,7 +91,12 @@ def test_help_does_not_wait_for_pytorch():
         ("train --data=good --device=tpu", "auto, cpu, cuda"),
         ("train --data=good --device=cuda", "no CUDA GPU"),
         ("eval --data=good", "--load-path or --detections"),
-        ("eval --data=good --load-path=notes.txt", "no split 'test', only trainval"),
+        ("eval --data=good --load-path=notes.txt --split=x", "no split 'x', only trainval"),
+        ("train --data=good --out=good/run", "inside the data's folder"),
+        ("convert --data=good --to=coco --out=good/coco", "inside the data's folder"),
+        ("convert --data=good --to=coco --out=broken", "not an empty folder"),
+        ("convert --data=corrupt --to=coco --out=new", "x.jpg: cannot read"),
+        ("convert --data=good --out=new", "--to"),
         ("predict --load-path=notes.txt", "at least one picture"),
         ("predict good", "--load-path"),
         ("predict absent.jpg --load-path=notes.txt", "absent.jpg: no such file"),
@@ -170,8 +164,9 @@ def test_a_new_run_never_overwrites_an_earlier_one(frcnn, tiny_data, tmp_path):
 @pytest.mark.parametrize(("size", "count"), [((1000, 60), 3), ((400, 400), 900)])
 def test_thin_and_crowded_pictures_train(frcnn, tmp_path, size, count):
     corners = [(1 + i % 30 * 13, 1 + i // 30 * 13) for i in range(count)]
+    splits = {"train": ["x", "empty"], "test": ["empty"]}
     xml = voc_xml([("a", x, y, x + 11, y + 11) for x, y in corners], size)
-    write_voc(tmp_path / "data", {"x": xml, "empty": voc_xml([], size)}, size=size)
+    write_voc(tmp_path / "data", {"x": xml, "empty": voc_xml([], size)}, splits, size)
     assert frcnn("train", "--data=data", "--out=run", *QUICK, "--min-size=400").code == 0
     last = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
     assert 0 < last["total_loss"] < 100

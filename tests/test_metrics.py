@@ -7,19 +7,21 @@ import torch
 import torchvision
 from helpers import random_boxes, shared, voc_xml, write_voc
 
-from data.detections import read_detections, score_detections
-from data.sources import read_split
+from data.detections import read_detections
+from data.scoring import score_detections
+from data.sources import Sources
 from utils.metrics import Found, Truth, average_precision, voc_scores
 
 
 def test_all_of_voc07_test(tmp_path):
     with tarfile.open(shared("oracles/voc07-test.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
-    index = read_split("voc07-test/VOC2007", "test")
+    split = Sources("voc07-test/VOC2007").for_scoring("test")
+    index = split.pictures
     assert (len(index), len(index.boxes), index.difficult.sum()) == (4952, 14976, 2944)
-    found = read_detections(tmp_path / "voc07-test/results", index, "test")
-    assert score_detections(found, index, "voc07").map == pytest.approx(0.539744, abs=2e-4)
-    assert score_detections(found, index, "voc12").map == pytest.approx(0.544145, abs=1e-6)
+    found = read_detections(tmp_path / "voc07-test/results", split)
+    assert score_detections(*found, index, "voc07").map == pytest.approx(0.539744, abs=2e-4)
+    assert score_detections(*found, index, "voc12").map == pytest.approx(0.544145, abs=1e-6)
 
 
 def test_average_precision_by_hand():
@@ -49,7 +51,8 @@ def outcomes_by_plain_loop(found, truth, label):
 def test_difficult_and_duplicate_boxes_follow_the_devkit(seed):
     rng = np.random.default_rng(seed)
     boxes = random_boxes(60, largest=0.9).double().numpy()
-    truth = Truth(rng.integers(4, size=60), rng.integers(2, size=60), boxes, rng.random(60) < 0.3)
+    flags = (rng.random(60) < 0.3, np.zeros(60, bool))
+    truth = Truth(rng.integers(4, size=60), rng.integers(2, size=60), boxes, *flags)
     picks = rng.integers(60, size=200)
     near = boxes[picks] + rng.normal(0, 1, (200, 1)) * 12
     found = Found(truth.pictures[picks], rng.integers(3, size=200), near, rng.random(200))
@@ -60,6 +63,14 @@ def test_difficult_and_duplicate_boxes_follow_the_devkit(seed):
         objects = ((truth.labels == label) & ~truth.difficult).sum()
         outcomes = outcomes_by_plain_loop(found, truth, label)
         assert scores.ap[name] == pytest.approx(average_precision(outcomes, objects, "voc12"))
+
+
+def test_detections_in_a_crowd_are_neither_right_nor_wrong():
+    crowd, boxes = np.array([True, False]), np.array([[0, 0, 100, 100], [10, 10, 20, 20]])
+    truth = Truth(np.zeros(2, int), np.zeros(2, int), boxes, crowd, crowd)
+    boxes = np.array([[50, 50, 60, 60], [95, 0, 120, 9], [10, 10, 20, 20]])
+    found = Found(np.zeros(3, int), np.zeros(3, int), boxes, np.array([0.9, 0.8, 0.7]))
+    assert voc_scores(found, truth, "a", "voc12").map == 0.5
 
 
 @pytest.fixture

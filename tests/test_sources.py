@@ -1,23 +1,31 @@
 """Choosing splits, batching them, and the data that is downloaded or generated."""
 
 import hashlib
+import pickle
+import shutil
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import voc_xml, write_voc
+from helpers import read_split, voc_xml, write_voc
+from torchvision.datasets.voc import DATASET_YEAR_DICT
 
 from config import ModelConfig, Recipe
-from data import download
+from data.annotations import Annotation, build_index
 from data.demo import write_demo
 from data.loader import AspectBatches, training_loader
-from data.sources import read_split, training_data
+from data.problems import Problems
+from data.sources import Sources
 from utils.boxes import bbox_iou
 from utils.messages import UserError
 
 CPU = torch.device("cpu")
+
+
+def training_data(data):
+    return Sources(str(data)).for_training()
 
 
 @pytest.mark.parametrize(
@@ -29,9 +37,7 @@ CPU = torch.device("cpu")
         ({"train": "a", "val": "abc", "test": "c"}, ["a", "b", "c"]),
         ({"train": "ab", "val": "c", "test": "c"}, ["ab", None, "c"]),
         ({"trainval": "ab", "val": "b"}, ["ab", None, None]),
-        ({"train": "ab", "test": ""}, ["ab", None, None]),
-        ({"test": "abc"}, ["abc", None, None]),
-        ({}, ["abc", None, None]),
+        ({"train2014": "a", "train2017": "b", "Validation": "c"}, ["b", "c", None]),
     ],
 )
 def test_validation_is_never_trained_or_tested_on(tmp_path, splits, expected):
@@ -44,16 +50,17 @@ def test_joined_data_sets_share_their_classes(tmp_path):
     first = {"a": voc_xml([("dog", 1, 1, 9, 9)]), "b": voc_xml([("dog", 1, 1, 9, 9)])}
     write_voc(tmp_path / "07", first, {"trainval": "a", "test": "b"})
     write_voc(tmp_path / "12", {"a": voc_xml([("Dog", 1, 1, 9, 9), ("cat", 1, 1, 9, 9)])})
-    train, _, test, _ = training_data("07,12")
+    train, _, test, *_ = training_data("07,12")
     assert train.label_names == test.label_names == ("cat", "dog")
     assert (train.owners.tolist(), train.labels.tolist()) == ([0, 1, 1], [1, 1, 0])
     assert len(read_split("07,12", "test")) == len(test) == 1
 
 
 def test_batches_hold_like_shapes_and_each_picture_once():
-    sizes = np.array([[100, 200], [200, 100]] * 8 + [[100, 200]])
-    batches = AspectBatches(sizes, 4, seed=0)
-    first, second = ([[picture for picture, _ in batch] for batch in batches] for _ in range(2))
+    sizes = [(100, 200), (200, 100)] * 8 + [(100, 200)]
+    pictures = (Annotation("", str(i), size, []) for i, size in enumerate(sizes))
+    batches = AspectBatches(build_index(pictures, Problems()), Recipe(batch_size=4))
+    first, second = ([[int(draw.image) for draw in batch] for batch in batches] for _ in range(2))
     assert sorted(picture for batch in first for picture in batch) == list(range(17))
     assert all(len({picture % 2 for picture in batch}) == 1 for batch in first)
     assert first != second
@@ -78,15 +85,14 @@ def test_difficult_boxes_reach_the_model_as_ignored(tmp_path, use_difficult, lab
 def archives(tmp_path, web_server, monkeypatch):
     """Stand-ins for VOC2007's two archives, on loopback."""
     folder, port = web_server
-    entries = []
-    for split in ("trainval", "test"):
+    for year, split in (("2007", "trainval"), ("2007-test", "test")):
         root = write_voc(tmp_path / split, {split: voc_xml()}, {split: [split]})
         with tarfile.open(folder / f"{split}.tar", "w") as archive:
             archive.add(root, "VOCdevkit/VOC2007")
         md5 = hashlib.md5((folder / f"{split}.tar").read_bytes()).hexdigest()
         url = f"http://127.0.0.1:{port}/{split}.tar"
-        entries.append({"url": url, "filename": f"{split}.tar", "md5": md5})
-    monkeypatch.setitem(download.ARCHIVES, "voc2007", entries)
+        entry = {"url": url, "filename": f"{split}.tar", "md5": md5}
+        monkeypatch.setitem(DATASET_YEAR_DICT, year, entry)
     return folder
 
 
@@ -116,3 +122,38 @@ def test_the_demo_data_is_varied_and_repeats(tmp_path):
     assert widths.max() > 3 * widths.min()
     boxes = [torch.from_numpy(index.boxes[index.rows(i)]) for i in range(20)]
     assert sum(bool(bbox_iou(b, b).triu(1).any()) for b in boxes) >= 5
+
+
+def stems(index):
+    return {Path(path).stem for path in index.images}
+
+
+@pytest.mark.parametrize("lone", [{}, {"test": None}, {"default": None}])
+def test_made_splits_stay_put_when_pictures_are_added(tmp_path, lone):
+    made = []
+    for count in (100, 150):
+        names = dict.fromkeys((f"p{i}" for i in range(count)), voc_xml())
+        root = write_voc(tmp_path / str(count), names, dict.fromkeys(lone, names))
+        made.append([stems(index) for index in training_data(root)[:3]])
+        assert stems(read_split(root, "made-test")) == made[-1][2]
+    assert all(before < after for before, after in zip(*made, strict=True))
+    assert sum(map(len, made[1])) == len(set.union(*made[1])) == 150
+    assert 105 < len(made[1][0]) < 135
+
+
+def test_a_few_pictures_all_train(tmp_path):
+    for i in range(12):
+        assert len(training_data(write_voc(tmp_path / str(i), {str(i): voc_xml()})).train) == 1
+
+
+def test_a_copy_under_another_name_is_still_shared(tmp_path, caplog):
+    write_voc(tmp_path, dict.fromkeys("abcd", voc_xml()), {"train": "a", "val": "bc", "test": "d"})
+    for name in "bd":
+        shutil.copy("JPEGImages/a.jpg", f"JPEGImages/{name}.jpg")
+    assert [stems(index) for index in training_data(tmp_path)[:3]] == [{"a"}, {"c"}, {"d"}]
+    assert "1 test picture(s) are trained on too" in caplog.text
+
+
+def test_workers_get_no_copy_of_the_index(tiny_data):
+    loader = training_loader(read_split(tiny_data, "train"), ModelConfig(), Recipe(), CPU, 0)
+    assert len(pickle.dumps((loader.dataset, loader.collate_fn))) < 500

@@ -93,6 +93,20 @@ def test_an_ignored_box_is_neither_object_nor_background():
         assert targets.labels.max() == 0
 
 
+def test_an_object_in_a_crowd_is_learnt_and_the_rest_of_the_crowd_is_not():
+    batch = blank_batch(600, 800, [0.0, 0, 500, 500, 10, 10, 60, 60], [IGNORE, 2])
+    rois = torch.tensor([[[11.0, 11, 60, 60], [200, 200, 230, 230], [490, 0, 600, 90]]])
+    usable = torch.ones(1, 3, dtype=torch.bool)
+    labels, _ = matching.match(rois, usable, batch.boxes, batch.labels, pos_iou=0.5, neg_iou=0.5)
+    assert labels.tolist() == [[2, IGNORE, 0]]
+
+
+def test_an_anchors_best_overlap_is_the_best_of_the_whole_grid():
+    boxes = random_boxes(200, height=592, width=800)
+    expected = torchvision.ops.box_iou(boxes, PAPER_ANCHORS(37, 50)).amax(1)
+    torch.testing.assert_close(PAPER_ANCHORS.best_iou(boxes), expected)
+
+
 def test_proposal_targets_have_the_true_boxes_and_no_padding():
     batch = random_batch(1)
     nothing = Proposals(random_boxes(1, 200), torch.zeros(1, 200, dtype=torch.bool))

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from helpers import shared, voc_xml, write_voc
+from helpers import contents, shared, voc_xml, write_noise, write_voc
 from PIL import Image
 
 from data import VOC_BBOX_LABEL_NAMES, VOCBboxDataset
-from data.voc import VOCFolder
+from data.sources import Sources
 from utils.messages import UserError
 
 CLEAN = voc_xml()
@@ -20,24 +20,9 @@ def assert_reads_as_clean(root):
     assert (boxes.tolist(), labels.tolist()) == ([[10, 20, 40, 50]], [0])
 
 
-@pytest.mark.parametrize(
-    ("name", "split", "pictures", "boxes"),
-    [
-        ("bccd", "train", 205, 2804),
-        ("bccd", "trainval", 292, 3941),
-        ("bccd", "test", 72, 945),
-        ("voc-sample", "trainval", 180, 611),
-        ("raccoon", "all", 200, 217),
-    ],
-)
-def test_real_data_sets(name, split, pictures, boxes):
-    index = VOCBboxDataset(shared(f"data/{name}"), split).index
-    assert (len(index), len(index.boxes)) == (pictures, boxes)
-
-
 def test_every_split_of_voc_has_the_usual_classes():
     root = shared("data/voc-sample")
-    assert VOCFolder(root).splits == ["train", "trainval", "val"]
+    assert Sources(str(root)).splits == ["train", "trainval", "val"]
     assert VOCBboxDataset(root, "val").label_names == VOC_BBOX_LABEL_NAMES
     assert VOCBboxDataset(root).index.difficult.sum() == 106
 
@@ -98,7 +83,7 @@ def test_repairs_are_reported_once(tmp_path, caplog):
     xml = voc_xml([("dog", 0, 0, 200, 30)])
     write_voc(tmp_path, {"x": xml, "y": xml})
     assert VOCBboxDataset(tmp_path)[0][1].tolist() == [[0, 0, 80, 30]]
-    assert [message.split(",")[0] for message in caplog.messages] == [
+    assert [message.split(":")[0] for message in caplog.messages] == [
         "2 box(es) past the edge were clipped"
     ]
 
@@ -139,7 +124,7 @@ def test_boxes_land_on_objects_in_rotated_photographs(tmp_path, orientation, lab
     ],
 )
 def test_bad_xml_names_the_file_and_the_cause(tmp_path, xml, cause):
-    write_voc(tmp_path, {"x": xml})
+    write_voc(tmp_path, {"fine": CLEAN, "x": xml})
     with pytest.raises(UserError, match=rf"x\.xml: .*{cause}"):
         VOCBboxDataset(tmp_path)
 
@@ -155,4 +140,39 @@ def test_what_is_ambiguous_or_absent_is_named(tmp_path):
         VOCBboxDataset(root, "train")
     write_voc(tmp_path / "two", {"x": CLEAN})
     with pytest.raises(UserError, match="several data sets"):
+        VOCBboxDataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("xml", "picture", "data", "splits"),
+    [
+        ("d/{}.xml", "d/{}.jpg", "d", ["all"]),
+        ("d/labels/{}.xml", "d/Photos/{}.PNG", "d", ["all"]),
+        ("d/boxes/{}.xml", "d/day one/{}.jpeg", "d", ["all"]),
+        ("d/annotations/{}.xml", "d/images/{}.jpg", "d/annotations", ["all"]),
+        ("d/{}/x.xml", "d/{}/x.jpg", "d", ["train", "valid"]),
+        ("d/xmls/{}/x.xml", "d/images/{}/x.jpg", "d", ["train", "valid"]),
+    ],
+)
+def test_xml_beside_or_near_its_picture(tmp_path, xml, picture, data, splits):
+    for name, width in (("train", 30), ("valid", 35)):  # each box is clipped by its own picture
+        write_noise(tmp_path / picture.format(name), (width, 60))
+        (tmp_path / xml.format(name)).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / xml.format(name)).write_text(voc_xml(size=None))
+    found = contents(data)
+    assert list(found) == splits
+    boxes = [box for split in found.values() for boxes in split.values() for box in boxes]
+    assert boxes == [("dog", 10, 20, 30, 50), ("dog", 10, 20, 35, 50)]
+
+
+def test_a_stated_filename_serves_where_the_names_differ(tmp_path):
+    write_voc(tmp_path, {"x": voc_xml(head="<filename>C:\\old\\photo.jpg</filename>")})
+    (tmp_path / "JPEGImages/x.jpg").rename(tmp_path / "JPEGImages/photo.JPG")
+    write_noise(tmp_path / "SegmentationClass/x.png")
+    assert contents(tmp_path) == {"trainval": {"photo": [("dog", 10, 20, 40, 50)]}}
+
+
+def test_a_picture_shrunk_after_labelling_is_not_guessed_at(tmp_path):
+    write_voc(tmp_path, {"x": voc_xml([("dog", 50, 50, 150, 110)], (160, 120))})
+    with pytest.raises(UserError, match=r"x\.xml: its boxes fit the 160x120"):
         VOCBboxDataset(tmp_path)

@@ -12,14 +12,23 @@ MAX_LOG_GROWTH = math.log(1000 / 16)
 TINY = 1e-6
 
 
-def bbox_iou(a: Tensor, b: Tensor) -> Tensor:
-    """Intersection over union of `[..., N, 4]` with `[..., M, 4]`, as `[..., N, M]`."""
+def bbox_area(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def bbox_intersection(a: Tensor, b: Tensor) -> Tensor:
+    """The area that each of `[..., N, 4]` shares with each of `[..., M, 4]`, as `[..., N, M]`."""
     ax1, ay1, ax2, ay2 = a[..., :, None, :].unbind(-1)
     bx1, by1, bx2, by2 = b[..., None, :, :].unbind(-1)
     width = (torch.minimum(ax2, bx2) - torch.maximum(ax1, bx1)).clamp(min=0)
     height = (torch.minimum(ay2, by2) - torch.maximum(ay1, by1)).clamp(min=0)
-    shared = width * height
-    union = (ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - shared
+    return width * height
+
+
+def bbox_iou(a: Tensor, b: Tensor, shared: Tensor | None = None) -> Tensor:
+    """Intersection over union, as `[..., N, M]`. `shared` is the intersection, if it is known."""
+    shared = bbox_intersection(a, b) if shared is None else shared
+    union = bbox_area(a)[..., :, None] + bbox_area(b)[..., None, :] - shared
     return shared / union.clamp(min=TINY)
 
 

@@ -3,8 +3,9 @@
 import colorsys
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont, ImageOps
-from torch import Tensor
 
 SHEET_COLUMNS = 3
 SHEET_CELL = (480, 360)
@@ -16,21 +17,21 @@ def _colour(label: int) -> tuple[int, ...]:
 
 
 def draw_boxes(
-    image: Tensor,
+    image: ArrayLike,
     label_names: Sequence[str],
-    boxes: Tensor,
-    labels: Tensor,
-    scores: Tensor | None = None,
+    boxes: ArrayLike,
+    labels: ArrayLike,
+    scores: ArrayLike | None = None,
 ) -> Image.Image:
     """A copy of a uint8 `[3, H, W]` picture with named boxes on it, the first of them on top."""
-    picture = Image.fromarray(image.permute(1, 2, 0).contiguous().numpy())
+    picture = Image.fromarray(np.ascontiguousarray(np.asarray(image).transpose(1, 2, 0)))
     pen = ImageDraw.Draw(picture)
     line = max(round(max(picture.size) / 300), 1)
     font = ImageFont.load_default(max(round(max(picture.size) / 45), 10))
 
-    for i in reversed(range(len(boxes))):
-        box, label = boxes[i].tolist(), int(labels[i])
-        text = label_names[label] + ("" if scores is None else f"  {scores[i]:.2f}")
+    rows = zip(np.asarray(boxes).tolist(), np.asarray(labels).tolist(), strict=True)
+    for i, (box, label) in reversed(list(enumerate(rows))):
+        text = label_names[label] + ("" if scores is None else f"  {np.asarray(scores)[i]:.2f}")
         _, _, width, height = pen.textbbox((0, 0), f"{text} ", font)
         x, y = max(min(box[0], picture.width - width), 0), max(box[1] - height - line, 0)
         pen.rectangle(box, outline=_colour(label), width=line)

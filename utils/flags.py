@@ -11,7 +11,7 @@ import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import Field, fields
-from types import NoneType, UnionType
+from types import NoneType
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from config import ALIASES
@@ -36,11 +36,15 @@ def fill(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
     return kind(**{name: values[name] for name in values.keys() & kind.__annotations__.keys()})
 
 
+def _required(kind: Any) -> Any:
+    """X, for `X | None`."""
+    return get_args(kind)[0] if NoneType in get_args(kind) else kind
+
+
 def _convert(text: str, kind: Any, limits: Mapping[str, Any]) -> Any:
     """Raises a ValueError that says what was expected."""
-    if get_origin(kind) is UnionType:
-        inner = next(option for option in get_args(kind) if option is not NoneType)
-        return None if text == "None" else _convert(text, inner, limits)
+    if _required(kind) is not kind:
+        return None if text == "None" else _convert(text, _required(kind), limits)
     if get_origin(kind) is tuple:
         return tuple(_convert(x, get_args(kind)[0], limits) for x in text.strip("()[],").split(","))
     if get_origin(kind) is Literal:
@@ -135,8 +139,8 @@ class Command:
             lines += ["", inspect.getdoc(group) or ""]
             for field in fields(group):
                 text = field.metadata["help"]
-                if get_origin(field.type) is Literal:
-                    text += f" [{'|'.join(get_args(field.type))}]"
+                if get_origin(kind := _required(field.type)) is Literal:
+                    text += f" [{'|'.join(get_args(kind))}]"
                 text += "".join(
                     f"; also {dashed(a)}" for a, n in ALIASES.items() if n == field.name
                 )

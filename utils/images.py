@@ -1,33 +1,80 @@
 """Picture files, read as a viewer shows them: upright, in 8-bit RGB."""
 
+import io
+import os
+import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from utils.messages import UserError, first_line
+from utils.messages import FileError, first_line
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+MAX_PIXELS = 256_000_000
+
+# Pillow warns above its setting and refuses above twice that. Its own would refuse some phones'.
+if Image.MAX_IMAGE_PIXELS:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def is_image(path: Path) -> bool:
+class Embedded(NamedTuple):
+    """A picture file that is stored inside a larger one."""
+
+    container: str
+    name: str
+    offset: int
+    length: int
+
+    def __str__(self) -> str:
+        return os.path.join(self.container, self.name)
+
+
+ImageFile = str | Embedded
+
+
+def is_image(path: str) -> bool:
     """By name alone. Hidden files, such as macOS's `._photo.jpg`, are no pictures."""
-    return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".")
+    return path.lower().endswith(IMAGE_SUFFIXES) and not os.path.basename(path).startswith(".")
+
+
+def exists(image: ImageFile) -> bool:
+    return isinstance(image, Embedded) or os.path.isfile(image)
+
+
+def open_bytes(image: ImageFile) -> BinaryIO:
+    if not isinstance(image, Embedded):
+        return open(image, "rb")
+    with open(image.container, "rb") as container:
+        container.seek(image.offset)
+        return io.BytesIO(container.read(image.length))
+
+
+def copy_image(image: ImageFile, path: Path) -> None:
+    """Byte for byte. A picture that several splits share is copied once."""
+    if not path.exists():
+        with open_bytes(image) as original, path.open("wb") as copy:
+            shutil.copyfileobj(original, copy)
 
 
 @contextmanager
-def open_image(path: str | Path) -> Iterator[Image.Image]:
+def open_image(path: ImageFile) -> Iterator[Image.Image]:
     """Open a picture. Failing to decode it, now or inside the block, names the file."""
     try:
         # Given a name, Pillow maps the file into memory, and then garbles a rotated TIFF.
-        with open(path, "rb") as file, Image.open(file) as image:
+        with open_bytes(path) as file, Image.open(file) as image:
             yield image
     except UnidentifiedImageError:
-        raise UserError(f"{path}: not a picture, or a damaged one") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"{path}: cannot read the picture: {first_line(error)}") from None
+        raise FileError(path, "not a picture, or a damaged one") from None
+    except Image.DecompressionBombError:
+        raise FileError(path, f"over the limit of {MAX_PIXELS:,} pixels") from None
+    except (OSError, ValueError, SyntaxError) as error:
+        raise FileError(path, f"cannot read the picture: {first_line(error)}") from None
 
 
 def to_rgb(image: Image.Image) -> np.ndarray:
@@ -41,23 +88,24 @@ def to_rgb(image: Image.Image) -> np.ndarray:
     return np.array(image.convert("RGB"))
 
 
-def read_image(path: str | Path) -> np.ndarray:
+def read_image(path: ImageFile) -> np.ndarray:
     """uint8 `[H, W, 3]`."""
     with open_image(path) as image:
         return to_rgb(image)
 
 
-def read_header(path: str | Path) -> tuple[int, int, int]:
+def read_header(path: ImageFile) -> tuple[int, int, int]:
     """The height and width of the upright picture, and the file's EXIF orientation (1 to 8)."""
     with open_image(path) as image:
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        # A PNG's own getexif decodes all its pixels, in case the EXIF comes after them.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
         # Pillow turns a TIFF's size as it opens the file, and other formats' only when asked.
         if orientation in (5, 6, 7, 8) and image.format != "TIFF":
             return image.width, image.height, orientation
         return image.height, image.width, orientation
 
 
-def verify_image(path: str | Path) -> None:
+def verify_image(path: ImageFile) -> None:
     """Raise if the picture cannot be decoded to its end."""
     with open_image(path) as image:
         image.draft(None, (1, 1))  # a JPEG then decodes at an eighth of its size

@@ -22,9 +22,14 @@ def match_names(names: Iterable[str], known: Iterable[str]) -> list[int]:
 
 
 def class_order(names: Iterable[str]) -> tuple[str, ...]:
-    """Each class once, as first spelt, alphabetically. All 20 of VOC's come before any others."""
+    """Each class once, as first spelt, in alphabetical order, but with VOC's 20 before others."""
     spellings: dict[str, str] = {}
     for name in names:
         spellings.setdefault(name_key(name), name)
-    first = VOC_BBOX_LABEL_NAMES if spellings.keys() >= set(VOC_BBOX_LABEL_NAMES) else ()
-    return tuple(spellings[key] for key in (*first, *sorted(spellings.keys() - set(first))))
+    # A sample of VOC may miss a class or two, and should still number them as everyone does.
+    voc = set(VOC_BBOX_LABEL_NAMES)
+    is_voc = spellings.keys() >= voc or (spellings.keys() <= voc and len(spellings) >= 15)
+    first = VOC_BBOX_LABEL_NAMES if is_voc else ()
+    return tuple(
+        spellings.get(key, key) for key in (*first, *sorted(spellings.keys() - set(first)))
+    )

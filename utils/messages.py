@@ -12,6 +12,14 @@ class UserError(Exception):
     """A mistake that the user can mend. The command line shows it as one line, with no trace."""
 
 
+class FileError(UserError):
+    """One whose cause is in a file."""
+
+    def __init__(self, file: object, cause: str) -> None:
+        super().__init__(f"{file}: {cause}")
+        self.file, self.cause = str(file), cause
+
+
 def first_line(error: BaseException) -> str:
     """The gist of a library's exception, to quote as a cause."""
     if isinstance(error, OSError) and error.strerror:

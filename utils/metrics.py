@@ -1,11 +1,9 @@
 """PASCAL VOC's average precision (Everingham et al. 2010), by the devkit's rules."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-
-from utils.messages import UserError
 
 MIN_IOU = 0.5
 
@@ -16,7 +14,8 @@ class Truth(NamedTuple):
     pictures: np.ndarray  # int [M]
     labels: np.ndarray  # int [M]
     boxes: np.ndarray  # [M, 4]
-    difficult: np.ndarray  # bool [M]
+    difficult: np.ndarray  # bool [M], crowds included
+    crowd: np.ndarray  # bool [M]
 
 
 class Found(NamedTuple):
@@ -32,20 +31,25 @@ class Scores(NamedTuple):
     map: float
     metric: str
     ap: dict[str, float]  # classes with no box to find have no AP
+    summary: dict[str, float | None] | None = None  # COCO's twelve figures
+
+    def as_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in self._asdict().items() if value is not None}
 
     def table(self) -> str:
-        rows = [*self.ap.items(), ("mAP", self.map)]
-        width = max(len(name) for name in ("class", *self.ap)) + 2
-        lines = [f"{name:<{width}}{value:.4f}" for name, value in rows]
-        return "\n".join([f"{'class':<{width}}AP ({self.metric}, IoU {MIN_IOU})", *lines])
+        rows = [*self.ap.items(), ("mAP", self.map), *list((self.summary or {}).items())[1:]]
+        width = max(len(name) for name in ("class", *(name for name, _ in rows))) + 2
+        lines = [
+            f"{name:<{width}}{'-' if value is None else f'{value:.4f}'}" for name, value in rows
+        ]
+        iou = "0.5 to 0.95" if self.metric == "coco" else MIN_IOU
+        return "\n".join([f"{'class':<{width}}AP ({self.metric}, IoU {iou})", *lines])
 
 
 def voc_scores(found: Found, truth: Truth, label_names: Sequence[str], metric: str) -> Scores:
     best_first = np.argsort(-found.scores, kind="stable")
     found = Found(*(column[best_first] for column in found))
-    n_objects = np.bincount(truth.labels[~truth.difficult], minlength=len(label_names))
-    if not n_objects.any():
-        raise UserError("the pictures to be scored have no boxes, or only difficult ones")
+    n_objects = np.bincount(truth.labels[~truth.difficult], minlength=len(label_names)).tolist()
 
     # The best detection of a box is right and any later one is wrong. On a difficult box,
     # none of them counts.
@@ -66,7 +70,7 @@ def voc_scores(found: Found, truth: Truth, label_names: Sequence[str], metric: s
 def _best_matches(found: Found, truth: Truth, n_classes: int) -> np.ndarray:
     """For each detection, the true box of its picture and class that it overlaps most, or -1."""
     truth_keys = truth.pictures * n_classes + truth.labels
-    order = np.argsort(truth_keys, kind="stable")
+    order = np.lexsort((truth.crowd, truth_keys))
     keys = found.pictures * n_classes + found.labels
     first, end = (np.searchsorted(truth_keys[order], keys, side) for side in ("left", "right"))
 
@@ -76,17 +80,20 @@ def _best_matches(found: Found, truth: Truth, n_classes: int) -> np.ndarray:
     for k in range((end - first).max(initial=0)):
         active = active[first[active] + k < end[active]]
         candidates = order[first[active] + k]
-        iou = _paired_iou(found.boxes[active], truth.boxes[candidates])
+        iou, inside = _overlaps(found.boxes[active], truth.boxes[candidates])
+        # A crowd takes any detection that lies in it, and that no single object takes.
+        iou = np.where(truth.crowd[candidates], (inside >= MIN_IOU) * MIN_IOU, iou)
         better = (iou >= MIN_IOU) & (iou > best[active])
         matches[active[better]], best[active[better]] = candidates[better], iou[better]
     return matches
 
 
-def _paired_iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _overlaps(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Row by row: the IoU, and the share of `a` that is inside `b`."""
     a, b = a.astype(np.float64), b.astype(np.float64)
     shared = (np.minimum(a[:, 2:], b[:, 2:]) - np.maximum(a[:, :2], b[:, :2])).clip(0).prod(1)
-    areas = (a[:, 2:] - a[:, :2]).clip(0).prod(1) + (b[:, 2:] - b[:, :2]).prod(1)
-    return shared / (areas - shared)
+    area_a, area_b = ((boxes[:, 2:] - boxes[:, :2]).clip(0).prod(1) for boxes in (a, b))
+    return shared / (area_a + area_b - shared), shared / area_a.clip(1e-12)
 
 
 def average_precision(right: np.ndarray, n_objects: int, metric: str) -> float:

@@ -1,6 +1,5 @@
 """Running a detector over users' files, and naming the pictures that it draws."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from utils.drawing import draw_boxes
+from utils.files import UniqueNames, safe_name
 from utils.images import is_image
 from utils.messages import UserError, log
 from utils.prefetch import prefetch
@@ -28,7 +28,7 @@ def list_pictures(paths: Sequence[str]) -> list[str]:
             found = [
                 str(file)
                 for file in sorted(Path(path).rglob("*"))
-                if is_image(file) and file.is_file() and not file.name.endswith(DRAWN_SUFFIX)
+                if is_image(file.name) and file.is_file() and not file.name.endswith(DRAWN_SUFFIX)
             ]
             if not found:
                 raise UserError(f"{path}: holds no pictures")
@@ -58,8 +58,10 @@ def draw_predictions(
 
     A picture that cannot be read is reported and added to `unreadable`, and the rest go on.
     """
-    taken = {Path(path).name.casefold() for path in pictures}
-    repeats: Counter[str] = Counter()
+    stems = UniqueNames()
+    for path in pictures:  # a drawing that is given as input must not be drawn over
+        if path.endswith(DRAWN_SUFFIX):
+            stems.claim(Path(path).name.removesuffix(DRAWN_SUFFIX))
     images = zip(pictures, prefetch(_read, pictures, threads=1), strict=True)
     for path, image in tqdm(images, "predicting", len(pictures), leave=False, unit=" images"):
         if isinstance(image, UserError):
@@ -67,13 +69,7 @@ def draw_predictions(
             unreadable.append(path)
             continue
 
-        stem = Path(path).stem
-        name = stem + DRAWN_SUFFIX
-        while name.casefold() in taken:
-            repeats[stem] += 1
-            name = f"{stem}-{repeats[stem] + 1}{DRAWN_SUFFIX}"
-        taken.add(name.casefold())
-
+        name = stems.claim(safe_name(Path(path).stem)) + DRAWN_SUFFIX
         detections = predict(image)
         draw_boxes(image, label_names, *detections).save(out / name, quality=90)
         for box, label, score in zip(*(column.tolist() for column in detections), strict=True):

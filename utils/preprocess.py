@@ -1,6 +1,7 @@
 """From a user's picture to the network's input: a uint8 tensor, resized, then normalised."""
 
 import os
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,10 +9,10 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from utils.images import read_image, to_rgb
+from utils.images import Embedded, read_image, to_rgb
 from utils.messages import UserError
 
-Picture = str | os.PathLike | Image.Image | np.ndarray | Tensor
+Picture = str | os.PathLike | Embedded | Image.Image | np.ndarray | Tensor
 
 
 def to_tensor(picture: Picture) -> Tensor:
@@ -19,15 +20,15 @@ def to_tensor(picture: Picture) -> Tensor:
 
     Arrays and tensors are grey, RGB or RGBA, with the channels first, last or absent.
     """
-    if isinstance(picture, str | os.PathLike):
-        picture = read_image(os.fspath(picture))
+    if isinstance(picture, str | os.PathLike | Embedded):
+        picture = read_image(picture if isinstance(picture, Embedded) else os.fspath(picture))
     elif isinstance(picture, Image.Image):
         picture = to_rgb(picture)
 
     if isinstance(picture, Tensor):
         pixels, likely_axes = picture.detach().cpu(), (0, 2)
     else:
-        pixels, likely_axes = torch.from_numpy(np.require(picture, requirements="CW")), (2, 0)
+        pixels, likely_axes = torch.from_numpy(np.require(picture, requirements=["C", "W"])), (2, 0)
     if pixels.ndim == 2:
         pixels = pixels.unsqueeze(likely_axes[0])
     axes = [a for a in likely_axes if pixels.ndim == 3 and pixels.shape[a] in (1, 3, 4)]
@@ -50,10 +51,14 @@ def _to_uint8(pixels: Tensor) -> Tensor:
     return values.round().clamp(0, 255).byte()
 
 
+def resize_scale(size: Sequence[float], min_size: int, max_size: int) -> float:
+    """Brings the short side to `min_size`, or the long one to `max_size` if that comes first."""
+    return min(min_size / min(size), max_size / max(size))
+
+
 def resize(image: Tensor, min_size: int, max_size: int) -> tuple[Tensor, float]:
-    """Bring the short side to `min_size`, or the long one to `max_size` if that comes first."""
     size = image.shape[1:]
-    scale = min(min_size / min(size), max_size / max(size))
+    scale = resize_scale(size, min_size, max_size)
     new_size = tuple(max(round(side * scale), 1) for side in size)
     if new_size != size:
         pixels = image[None].contiguous(memory_format=torch.channels_last)

@@ -2,14 +2,14 @@
 
 import itertools
 import json
-import re
 import time
 from pathlib import Path
 from typing import Any
 
+from utils.files import safe_name
 from utils.messages import UserError, log
 
-RUN_FILES = ("config.json", "metrics.jsonl", "last.pt", "best.pt", "detections.jpg")
+RUN_FILES = ("config.json", "metrics.jsonl", "last.pt", "best.pt", "detections.jpg", "split.json")
 
 
 def _holds_a_run(path: Path) -> bool:
@@ -28,7 +28,7 @@ class RunFolder:
 
     def __init__(self, out: str | None, env: str, settings: dict[str, Any]) -> None:
         self.start = time.monotonic()
-        name = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "-", env).strip(". ") or "run"
+        name = safe_name(env)
         for number in itertools.count(1):
             check_free(out)
             self.path = Path(out or f"checkpoints/{name}{f'-{number}' if number > 1 else ''}")

@@ -1,0 +1,170 @@
+"""COCO: a JSON file for each split, with boxes as `x, y, width, height`."""
+
+import json
+import math
+import mmap
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from data.annotations import Annotation, Box, stated_size
+from data.listing import Listing, parts_of
+from data.problems import Problems
+from data.source import Source
+from data.splits import group_by_split, split_word
+from utils.files import read_json
+from utils.images import copy_image
+from utils.messages import FileError
+
+MISSHAPEN = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
+
+
+def _speaks_of_images(file: str) -> bool:
+    """Without parsing it, so that a damaged file still counts, and is reported."""
+    if not os.path.getsize(file):
+        return "annotations" in os.path.basename(file)
+    with open(file, "rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        encoding = "utf-16-le" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
+        words = (word.encode(encoding) for word in ('"file_name"', '"categories"'))
+        return any(content.find(word) >= 0 for word in words)
+
+
+def _without_outlines(entry: dict[str, Any]) -> dict[str, Any]:
+    """They are most of a file's size, so they go as soon as they are parsed."""
+    entry.pop("segmentation", None)
+    entry.pop("keypoints", None)
+    return entry
+
+
+def id_key(value: object) -> int | str:
+    """Tools write one id as 7, 7.0 and "7"."""
+    if isinstance(value, int):
+        return value
+    text = str(value).removesuffix(".0")
+    return int(text) if text.isdecimal() and len(text) < 19 else str(value)
+
+
+class COCOSource(Source):
+    format = "coco"
+
+    @staticmethod
+    def find(listing: Listing) -> list[str]:
+        files = listing.ending(".json")
+        # The official folder also has captions and keypoints, of the same pictures.
+        official = [file for file in files if os.path.basename(file).startswith("instances_")]
+        return official or [file for file in files if _speaks_of_images(file)]
+
+    def __init__(self, path: str, files: list[str], listing: Listing, problems: Problems) -> None:
+        self.listing = listing
+        self.names: dict[str, dict[int | str, str]] = {}
+
+        def split_of(file: str) -> str | None:
+            stem = Path(file).stem
+            own = stem.removeprefix("instances_") if stem.startswith("instances_") else None
+            return own or split_word(stem) or listing.split_of(file)
+
+        self.files = group_by_split({file: split_of(file) for file in files})
+        super().__init__(path, list(self.files), problems)
+
+    def categories(self, split: str) -> dict[int | str, str]:
+        split = self.own_split(split) or self.splits[0]
+        self.read(split)
+        files = self.files[split]
+        return self.names.get(files[0], {}) if len(files) == 1 else super().categories(split)
+
+    def annotations(self, split: str) -> Iterator[Annotation]:
+        for file in self.files[split]:
+            with self.problems.collecting():
+                for annotation in self._read_file(file, split):
+                    # The ids of several files would clash.
+                    yield (
+                        annotation if len(self.files[split]) == 1 else annotation._replace(id=None)
+                    )
+
+    def _read_file(self, file: str, split: str) -> Iterator[Annotation]:
+        content = read_json(file, _without_outlines)
+        try:
+            images = {id_key(image["id"]): image for image in content["images"]}
+            names = {
+                id_key(c["id"]): " ".join(str(c["name"]).split()) for c in content["categories"]
+            }
+            entries = defaultdict(list)
+            for entry in content.pop("annotations", ()):
+                entries[id_key(entry["image_id"])].append(entry)
+        except MISSHAPEN as error:
+            missing = f"; {error} is missing" if isinstance(error, KeyError) else ""
+            cause = f"not COCO's lists of images, annotations and categories{missing}"
+            raise FileError(file, cause) from None
+        for kind, distinct in (("images", images), ("categories", names)):
+            if len(distinct) < len(content[kind]):
+                raise FileError(file, f"two of its {kind} have the same id")
+
+        # Roboflow's parent category may share a class's name. The class's own id should win.
+        used = {id_key(entry.get("category_id")) for each in entries.values() for entry in each}
+        self.names[file] = dict(sorted(names.items(), key=lambda item: item[0] in used))
+
+        for image_id, image in images.items():
+            with self.problems.collecting():
+                name = str(image.get("file_name") or f"image {image_id}")
+                source = f"{file}: {name}"
+                boxes = [_box(entry, names, source) for entry in entries.pop(image_id, ())]
+                found = self.listing.find_picture(name, file, split)
+                path = found or os.path.join(os.path.dirname(file), *parts_of(name))
+                size = stated_size(image.get("height"), image.get("width"))
+                yield Annotation(source, path, size, boxes, id=image_id)
+        orphans = sum(map(len, entries.values()))
+        self.problems.note(file, "box(es) of images that are not listed were dropped", orphans)
+
+
+def _box(entry: dict[str, Any], names: Mapping[int | str, str], source: str) -> Box:
+    name = names.get(id_key(entry.get("category_id")))
+    if not name:
+        raise FileError(source, f"category_id {entry.get('category_id')!r} has no name")
+    try:
+        x, y, width, height = map(float, entry["bbox"])
+        if not math.isfinite(x + y + width + height) or isinstance(entry["bbox"], str):
+            raise ValueError
+        crowd = bool(int(entry.get("iscrowd") or 0))
+        difficult = bool(int(entry.get("difficult") or 0))
+        area = float(entry.get("area") or math.nan)
+    except MISSHAPEN:
+        cause = f"annotation {entry.get('id')} needs a bbox of four numbers, and numbers for flags"
+        raise FileError(source, cause) from None
+    return Box(name, x, y, x + width, y + height, difficult, crowd and not difficult, area)
+
+
+def coco_bbox(corners: Sequence[float]) -> list[float]:
+    x1, y1, x2, y2 = corners
+    return [round(value, 4) for value in (x1, y1, x2 - x1, y2 - y1)]
+
+
+def write_coco(
+    splits: Mapping[str, Mapping[str, Annotation]], label_names: Sequence[str], out: Path
+) -> None:
+    """The official layout, but with one folder of pictures, as splits may share them."""
+    for name in ("annotations", "images"):
+        (out / name).mkdir()
+    category_ids = {name: number for number, name in enumerate(label_names, 1)}
+    categories = [{"id": number, "name": name} for name, number in category_ids.items()]
+
+    for split, pictures in splits.items():
+        images = []
+        entries: list[dict[str, Any]] = []
+        for filename, (_, image, size, boxes, _, image_id) in pictures.items():
+            copy_image(image, out / "images" / filename)
+            height, width = map(int, size or (0, 0))
+            images.append({"id": image_id, "file_name": filename, "height": height, "width": width})
+            for box in boxes:
+                entry = {
+                    "id": len(entries) + 1,
+                    "image_id": image_id,
+                    "category_id": category_ids[box.name],
+                    "bbox": coco_bbox(box[1:5]),
+                    "area": box.area,
+                    "iscrowd": int(box.difficult),  # the one flag that makes COCO's tools ignore it
+                }
+                entries.append(entry | ({"difficult": 1} if box.difficult > box.crowd else {}))
+        content = {"info": {}, "images": images, "annotations": entries, "categories": categories}
+        (out / f"annotations/instances_{split}.json").write_text(json.dumps(content))

@@ -1,0 +1,70 @@
+"""What splits are called, which serves for what, and making some where there are none."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+SPLIT_WORD = re.compile(
+    r"(?<![a-z])(?:(?P<trainval>train_?val)|(?P<train>train(?:ing)?)|(?P<test>test(?:ing)?)"
+    r"|(?P<val>val(?:id(?:ation)?)?|eval))\d*(?![a-z])",
+    re.I,
+)
+MADE = "made-"
+# The share of a data set with no splits that falls in each made one or an earlier one.
+MADE_SHARES = {"train": 0.8, "val": 0.9, "test": 1.0}
+
+
+def split_word(text: str) -> str | None:
+    """The split that a file's or folder's name speaks of: train2017 in instances_train2017."""
+    words = [match[0] for match in SPLIT_WORD.finditer(text)]
+    return words[-1] if words else None
+
+
+def role_of(split: str) -> str:
+    """train, val, trainval or test, whatever the spelling. Empty for other names."""
+    match = SPLIT_WORD.fullmatch(split_word(split) or "")
+    return (match and match.lastgroup) or ""
+
+
+def group_by_split(split_of: Mapping[str, str | None]) -> dict[str, list[str]]:
+    """Files under the splits that their names suggest. Any left over are the split `other`.
+
+    One suggestive name among many means nothing: a folder called train may hold trains.
+    """
+    groups = defaultdict(list)
+    for file, split in split_of.items():
+        groups[split or "other"].append(file)
+    if "other" in groups and len(groups) < 3:
+        return {"all": list(split_of)}
+    return dict(groups)
+
+
+def with_role(splits: Iterable[str], role: str) -> str | None:
+    """The plainest name: train before train_small, and train2017 before train2014."""
+    return min(
+        sorted((s for s in splits if role_of(s) == role), reverse=True), key=len, default=None
+    )
+
+
+def choose_splits(splits: Sequence[str]) -> dict[str, str]:
+    """Which split trains, which validates and which tests. Roles without one are left out."""
+    if len(splits) == 1:
+        return {role: MADE + role for role in MADE_SHARES}
+    train, trainval, val, test = (
+        with_role(splits, r) for r in ("train", "trainval", "val", "test")
+    )
+    found = {
+        "train": (trainval or train) if test else (train or trainval),
+        "val": val,
+        "test": test,
+    }
+    return {role: split for role, split in found.items() if split}
+
+
+def made_role(stem: str) -> str:
+    """A picture's made split depends on its name alone, so adding others never moves it."""
+    original = stem.partition(".rf.")[0]  # Roboflow's altered copies of a picture stay together
+    digest = hashlib.sha256(f"frcnn:{original}".encode(errors="replace")).digest()
+    draw = int.from_bytes(digest[:4]) / 2**32
+    return next(role for role, share in MADE_SHARES.items() if draw < share)
