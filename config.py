@@ -79,6 +79,7 @@ class TrainOptions:
     load_path: str | None = flag(None, "start from this checkpoint's weights and model settings")
     pretrained: bool = flag(True, "start the backbone from ImageNet weights")
     pretrained_path: str | None = flag(None, "a local file of them, in place of the download")
+    caffe_pretrain_path: str | None = flag(None, "a file of Caffe's; implies --caffe-pretrain")
     num_workers: int | None = flag(None, "loader processes; None suits the device", least=0)
     visdom: bool = flag(True, "show the run live in a browser")
     port: int = flag(8097, "visdom's port", least=1, most=65535)
@@ -155,9 +156,11 @@ PRESETS: dict[str, dict[str, Any]] = {
 ADAM_LR = 1e-4
 CAFFE_WEIGHTS = "checkpoints/vgg16_caffe.pth"
 
+# A shell leaves the ~ in --out=~/runs as it is.
+PATH_FLAGS = ("out", "load_path", "pretrained_path", "caffe_pretrain_path", "detections")
+
 # simple-faster-rcnn's names for some of the flags.
 ALIASES = {
     "voc_data_dir": "data",
     "pretrained_model": "model",
-    "caffe_pretrain_path": "pretrained_path",
 }

@@ -5,6 +5,7 @@ Each command imports PyTorch itself, so that help and a mistyped flag answer at 
 
 import json
 import os
+import re
 import sys
 import tempfile
 from dataclasses import asdict
@@ -32,6 +33,7 @@ from utils.settings import check_sizes, room_for_crowds, training_settings
 if TYPE_CHECKING:
     from model.faster_rcnn import FasterRCNN
 
+OUT_OF_MEMORY = re.compile("out of memory|allocate memory|bad_alloc")
 TRAIN_GROUPS: tuple[Any, ...] = (TrainOptions, Scoring, Recipe, ModelConfig, Hardware)
 
 
@@ -51,8 +53,8 @@ def train(**flags: Any) -> None:
     device = pick_device(fill(Hardware, flags).device)
     start = load_checkpoint(flags["load_path"]) if flags.get("load_path") else None
     settings = training_settings(flags, start.config if start else {})
-    sources = Sources(settings["data"])
-    data = sources.for_training()
+    sources = Sources(flags.get("data"))
+    data = sources.for_training(flags.get("test_num"))
     sources.refuse_to_write_in(flags.get("out") or "checkpoints")
     settings["metric"] = settings.get("metric") or sources.default_metric
     settings |= room_for_crowds(settings, flags, data.train.most_boxes())
@@ -66,8 +68,8 @@ def train(**flags: Any) -> None:
     folder = RunFolder(
         options.out, options.env, {k: v for g in groups for k, v in asdict(g).items()}
     )
-    env = options.env if options.out else folder.path.name
-    with Dashboard(env, options.port, folder.path / "visdom", options.visdom) as dashboard:
+    env = options.env if options.out and "env" in flags else folder.path.resolve().name
+    with folder, Dashboard(env, options.port, folder.path / "visdom", options.visdom) as dashboard:
         TrainingRun(trainer, data, options, scoring, folder, dashboard).fit()
 
 
@@ -117,8 +119,8 @@ def predict(*paths: str, **flags: Any) -> None:
     unreadable: list[str] = []
     records = draw_predictions(pictures, detect, model.label_names, out, unreadable)
     write_detections(records, out / "detections.json")
-    if done := len(pictures) - len(unreadable):
-        log.info(f"Wrote {out / 'detections.json'}, and {done} drawn picture(s) beside it")
+    done = len(pictures) - len(unreadable)
+    log.info(f"Wrote {out / 'detections.json'}, and {done} drawn picture(s) beside it")
     if unreadable:
         sys.exit(1)
 
@@ -185,6 +187,11 @@ def main() -> None:
     except (UserError, OSError) as error:
         file = getattr(error, "filename", None)
         log.error(f"{file}: {first_line(error)}" if file else str(error))
+        sys.exit(1)
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not OUT_OF_MEMORY.search(str(error)):
+            raise
+        log.error("out of memory; if a model was running, lower --batch-size or --min-size")
         sys.exit(1)
     except KeyboardInterrupt:
         log.info("Interrupted")

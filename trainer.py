@@ -1,6 +1,7 @@
 """Training and evaluating a detector."""
 
 import json
+import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -94,27 +95,28 @@ class TrainingRun:
     def fit(self) -> None:
         train, val, test = self.data[:3]
         self._introduce()
-        best_map, scores = -1.0, None
+        best_map, best_epoch, scores = -1.0, 0, None
         for epoch in range(1, self.recipe.epoch + 1):
             self._train_epoch(epoch)
             save_model(self.model, self.folder.path / "last.pt", epoch)
             scores = self._score("val", val, epoch) if val else None
             # Only validation may choose. With none, the best is the latest.
             if not scores or scores.map >= best_map:
-                best_map = scores.map if scores else best_map
+                best_map, best_epoch = scores.map if scores else best_map, epoch
                 save_model(self.model, self.folder.path / "best.pt", epoch)
             if test and (not val or epoch == self.recipe.epoch):
                 scores = self._score("test", test, epoch)
 
         if scores:
             log.info(f"last.pt on the {'test' if test else 'validation'} split:\n{scores.table()}")
-        log.info(f"Checkpoints: {self.folder.path / 'best.pt'} and last.pt")
+        log.info(f"Checkpoints: {self.folder.path / 'best.pt'} (epoch {best_epoch}) and last.pt")
         log.info(f"See the detections in {self._save_sheet(test or val or train)}")
 
     def _introduce(self) -> None:
         train, val, test, train_name, made = self.data
         hardware = f"{self.trainer.device}, {str(self.trainer.dtype).removeprefix('torch.')}"
-        log.info(f"Training on {train_name}: {len(train)} pictures, {hardware}")
+        backbone = self.model.config.backbone
+        log.info(f"Training {backbone} on {train_name}: {len(train)} pictures, {hardware}")
         if made:
             splits = {"train": train, "val": val, "test": test}
             listed = {role: index.images.tolist() for role, index in splits.items() if index}
@@ -135,9 +137,9 @@ class TrainingRun:
         meter, shown = StepMeter(), 0.0
         title = f"epoch {epoch}/{self.recipe.epoch}"
         layout = "{desc} {percentage:3.0f}%|{bar}| {rate_noinv_fmt}, {remaining} left{postfix}"
-        count = len(self.data.train)
+        count, pause = len(self.data.train), 0.5 if sys.stderr.isatty() else 10
         with tqdm(
-            desc=title, total=count, unit=" images", bar_format=layout, mininterval=0.5
+            desc=title, total=count, unit=" images", bar_format=layout, mininterval=pause
         ) as bar:
             for batch in self.loader:
                 lr = learning_rate(self.recipe, self.step, total_steps)

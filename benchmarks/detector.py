@@ -37,7 +37,7 @@ def example(height: int, width: int) -> Sample:
     photograph = to_tensor(skimage.data.coffee())[None]
     image = F.interpolate(photograph, (height, width), mode="bilinear")[0]
     shares = torch.tensor([[0.1, 0.05, 0.8, 0.95], [0.3, 0.05, 0.7, 0.7], [0.55, 0.15, 0.7, 0.8]])
-    return Sample(image, shares * torch.tensor([width, height] * 2), torch.tensor([1, 2, 3]), 1.0)
+    return Sample(image, shares * torch.tensor([width, height] * 2), torch.arange(3), 1.0)
 
 
 def ours(
@@ -66,7 +66,7 @@ def theirs(
     images = [sample.image.contiguous() / 255 for sample in samples]
 
     def step() -> None:
-        truth = [{"boxes": s.boxes.to(device), "labels": s.labels.to(device)} for s in samples]
+        truth = [{"boxes": s.boxes.to(device), "labels": s.labels.to(device) + 1} for s in samples]
         with autocast(device, tuned or torch.float32):
             losses = model.train()([image.to(device) for image in images], truth)
         optimizer.zero_grad()

@@ -68,6 +68,8 @@ def _reach(boxes: list[Box], size: Size) -> float:
 def _place(annotation: Annotation, problems: Problems) -> tuple[Size, list[Box]]:
     """The upright picture's size, and the boxes in its pixels."""
     source, image, stated, boxes, relative, _ = annotation
+    if not relative and _reach(boxes, (1, 1)) <= 1.5 and any(box.x2 % 1 for box in boxes):
+        raise FileError(source, "its boxes seem to be in shares of the picture, not in pixels")
     if not relative and not exists(image):  # scoring a file of detections needs no pictures
         return stated or (math.inf, math.inf), boxes
 

@@ -65,7 +65,7 @@ def _suffix(annotation: Annotation) -> str:
     if (suffix := os.path.splitext(str(annotation.image))[1]).lower() in IMAGE_SUFFIXES:
         return suffix
     with open_image(annotation.image) as image:
-        return suffix if (suffix := f".{image.format}".lower()) in IMAGE_SUFFIXES[2:] else ".jpg"
+        return suffix if (suffix := f".{image.format}".lower()) in IMAGE_SUFFIXES[3:] else ".jpg"
 
 
 def _losses(indexes: Mapping[str, Index], target: str, written: list[str]) -> Iterator[str]:

@@ -7,14 +7,11 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from data.splits import role_of, split_word
+from utils.folders import list_files
 from utils.images import is_image
 from utils.labels import name_key
 from utils.messages import FileError
 
-MAX_DEPTH = 12
-MAX_FILES = 10_000_000
-# VOC's masks are pictures with the same names as its photographs.
-SKIPPED_FOLDERS = {"__macosx", "segmentationclass", "segmentationobject"}
 # Folders that say what kind of file they hold, and not which picture it is about.
 KIND_FOLDER = re.compile(
     r"(jpeg|png)?[-_ ]?(images?|imgs?|pictures|photos)|annotations?|annots?|labels?|xmls?", re.I
@@ -30,28 +27,6 @@ def stem_of(path: str) -> str:
     """The last part, less its suffix if that is a picture's: ids may have dots in them."""
     name = path[max(path.rfind("/"), path.rfind("\\")) + 1 :]
     return name.rpartition(".")[0] if is_image(name) else name
-
-
-def _walk(folder: str, above: frozenset[str], found: list[str]) -> None:
-    if (real := os.path.realpath(folder)) in above:  # a link back up
-        return
-    if len(above) > MAX_DEPTH or len(found) > MAX_FILES:
-        limit = f"{MAX_DEPTH} folders deep" if len(above) > MAX_DEPTH else f"{MAX_FILES:,} files"
-        raise FileError(folder, f"over the limit of {limit}; name the data set's own folder")
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith(".") or entry.name.lower() in SKIPPED_FOLDERS:
-            continue
-        if not entry.is_dir():
-            found.append(entry.path)
-        elif os.access(entry.path, os.R_OK):  # not lost+found
-            _walk(entry.path, above | {real}, found)
-
-
-def list_files(folder: str) -> list[str]:
-    """In order, at any depth, without hidden ones. Paths are plain strings, which are quick."""
-    found: list[str] = []
-    _walk(folder, frozenset(), found)
-    return found
 
 
 class Listing:

@@ -17,7 +17,7 @@ from utils.images import ImageFile
 from utils.preprocess import to_tensor
 from utils.structures import IGNORE, Sample, make_batch
 
-# A GPU tunes and records its work for each shape, so it gets few. A CPU would only pay for padding.
+# A GPU records its work for each shape, so it gets few. A CPU would only pay for padding.
 GPU_CANVAS_MULTIPLE = 32
 
 
@@ -26,7 +26,7 @@ class Draw(NamedTuple):
 
     image: ImageFile
     boxes: np.ndarray
-    labels: np.ndarray  # as inside the model
+    labels: np.ndarray
     seed: int
 
 
@@ -47,7 +47,7 @@ class AspectBatches:
         self.shapes = np.round(2 * np.log2(index.sizes[:, 1] / index.sizes[:, 0]))
         # Such an object, if it were simply left out, would be learnt as background.
         ignored = index.crowd if recipe.use_difficult else index.difficult
-        self.labels = np.where(ignored, IGNORE, index.labels + 1)
+        self.labels = np.where(ignored, IGNORE, index.labels)
 
     def __len__(self) -> int:
         return math.ceil(len(self.index) / self.recipe.batch_size)

@@ -35,12 +35,19 @@ class Split(NamedTuple):
     categories: Callable[[], dict[int | str, str]]  # the class of each COCO category id
 
 
+def _built_in(name: str) -> str:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "frcnn"
+    return str(demo_folder(cache) if name == "demo" else download_voc(name, cache))
+
+
 class Sources:
     """A path, the name of a built-in data set, or several of them with commas between."""
 
-    def __init__(self, data: str) -> None:
-        self.data, self.problems = data, Problems()
+    def __init__(self, data: str | None) -> None:
+        """None is the built-in demo, whatever a folder of that name may hold."""
+        self.data, self.problems = data or "demo", Problems()
         self.checker = PictureChecker(self.problems)
+        data = data or _built_in("demo")
         names = [data] if os.path.exists(data) else filter(None, map(str.strip, data.split(",")))
         self.all = [self._open(name) for name in names]
         if not self.all:
@@ -53,9 +60,7 @@ class Sources:
             # A built-in name yields only to a data set of that name, not to any folder called demo.
             if name not in ("demo", *ARCHIVES) or error.file != name:
                 raise
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "frcnn"
-        folder = demo_folder(cache) if name == "demo" else download_voc(name, cache)
-        return open_source(str(folder), self.problems)
+        return open_source(_built_in(name), self.problems)
 
     @property
     def default_metric(self) -> str:
@@ -87,26 +92,22 @@ class Sources:
             return Split(split, index, lambda: self.all[0].categories(split))
         return Split(split, index, lambda: dict(enumerate(index.label_names, 1)))
 
-    def for_training(self) -> TrainingData:
+    def for_training(self, test_num: int | None = None) -> TrainingData:
         """Everything that would stop a run is found now, every picture's decoding included."""
-        data = self.plan_training()
+        data = self.plan_training(test_num)
         self.problems.settle()
         return data
 
-    def plan_training(self) -> TrainingData:
+    def plan_training(self, test_num: int | None = None) -> TrainingData:
         """As `for_training`, but problems are left to be settled."""
         parts: dict[str, list[Index]] = {"train": [], "val": [], "test": []}
-        plans = [(source, choose_splits(source.splits)) for source in self.all]
+        plans = list(zip(self.all, choose_splits([s.splits for s in self.all]), strict=True))
         if not any("train" in roles for _, roles in plans):
             self.problems.fail(
                 FileError(self.data, f"has no train split, only {', '.join(self.splits)}")
             )
             plans = [(source, {"train": source.splits[0]}) for source in self.all]
         for source, roles in plans:
-            # Beside a data set with splits of its own, one without is all for training.
-            if len(source.splits) == 1 and any(len(other.splits) > 1 for other in self.all):
-                roles.clear()
-                roles["test" if role_of(source.splits[0]) == "test" else "train"] = source.splits[0]
             for role, split in roles.items():
                 parts[role].append(source.read(split))
 
@@ -135,7 +136,11 @@ class Sources:
         ]
         made = any(name.startswith(MADE) for name in chosen)
         return TrainingData(
-            train, self._scorable(val), self._scorable(test), " and ".join(chosen), made
+            train,
+            self._scorable(val, test_num),
+            self._scorable(test, test_num),
+            " and ".join(chosen),
+            made,
         )
 
     def _shared(self, index: Index, digests: np.ndarray, kind: str) -> np.ndarray:
@@ -145,8 +150,8 @@ class Sources:
             self.problems.note(image, kind)
         return shared
 
-    def _scorable(self, index: Index | None) -> Index | None:
-        if index and index.difficult.all():
+    def _scorable(self, index: Index | None, count: int | None) -> Index | None:
+        if index and index.head(count).difficult.all():
             self.problems.note(index.images[0], "split(s) with no boxes to find are not scored")
             return None
         return index or None

@@ -47,15 +47,24 @@ def with_role(splits: Iterable[str], role: str) -> str | None:
     )
 
 
-def choose_splits(splits: Sequence[str]) -> dict[str, str]:
-    """Which split trains, which validates and which tests. Roles without one are left out."""
-    if len(splits) == 1:
-        return {role: MADE + role for role in MADE_SHARES}
+def choose_splits(data_sets: Sequence[Sequence[str]]) -> list[dict[str, str]]:
+    """For each of the joined data sets, which split trains, which validates and which tests."""
+    roles = {role_of(split) for splits in data_sets for split in splits}
+    if all(len(splits) == 1 for splits in data_sets) and not (
+        len(data_sets) > 1 and roles & {"val", "test"} and roles - {"val", "test"}
+    ):
+        return [{role: MADE + role for role in MADE_SHARES} for _ in data_sets]
+    return [_roles(splits, "test" in roles) for splits in data_sets]
+
+
+def _roles(splits: Sequence[str], has_test: bool) -> dict[str, str]:
+    if len(splits) == 1 and not role_of(splits[0]):
+        return {"train": splits[0]}
     train, trainval, val, test = (
         with_role(splits, r) for r in ("train", "trainval", "val", "test")
     )
     found = {
-        "train": (trainval or train) if test else (train or trainval),
+        "train": (trainval or train) if has_test else (train or trainval),
         "val": val,
         "test": test,
     }

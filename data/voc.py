@@ -16,7 +16,7 @@ from data.listing import Listing, parts_of, stem_of
 from data.problems import Problems
 from data.source import Source
 from data.splits import group_by_split
-from utils.files import read_bytes, read_text
+from utils.files import read_bytes, read_lines
 from utils.images import copy_image, is_image
 from utils.messages import FileError, first_line
 
@@ -60,6 +60,9 @@ class VOCSource(Source):
             self.xml[os.path.basename(file)[:-4]].append(file)
 
         self.lists = _split_lists(path, listing)
+        # VOC2012 lists its test pictures, but their labels were never published.
+        if "test" in self.lists and not any(map(self._files, read_lines(self.lists["test"]))):
+            problems.note(self.lists.pop("test"), "test list(s) with no labels were passed over")
         self.folders = group_by_split({file: listing.split_of(file) for file in files})
         # The devkit also has a list for each class, such as cat_train.
         per_class = tuple(f"_{name}" for name in self.lists)
@@ -85,18 +88,19 @@ class VOCSource(Source):
             if picture not in labelled and split in ("all", self.listing.split_of(picture)):
                 self.problems.note(picture, "picture(s) with no XML file were passed over")
 
+    def _files(self, line: str) -> list[str]:
+        """For a line of a split list, which may have the devkit's second column, or be a path."""
+        entry = line if line in self.xml else re.sub(r"\s+(-1|0|1)$", "", line)
+        found = self.xml.get(entry) or self.xml.get(stem_of(entry).removesuffix(".xml"), [])
+        if len(found) > 1:
+            place = self.listing.place(os.path.join(self.listing.root, *parts_of(entry)))
+            found = [f for f in found if self.listing.place(f)[-len(place) :] == place] or found
+        return found
+
     def _listed(self, split_list: str) -> list[str]:
         files = []
-        for line in filter(None, map(str.strip, read_text(split_list).splitlines())):
-            # A line may carry the devkit's second column, or be the picture's path.
-            entry = line if line in self.xml else re.sub(r"\s+(-1|0|1)$", "", line)
-            stem = entry if entry in self.xml else stem_of(entry).removesuffix(".xml")
-            found = self.xml.get(stem, [])
-            if len(found) > 1:
-                place = self.listing.place(os.path.join(self.listing.root, *parts_of(entry)))
-                here = self.listing.place(split_list.rpartition("ImageSets")[0] + "x") + place
-                found = [file for file in found if self.listing.place(file) == here] or found
-            if len(found) == 1:
+        for line in read_lines(split_list):
+            if len(found := self._files(line)) == 1:
                 files += found
             else:
                 why = f"could be {found[0]} or {found[1]}" if found else "has no XML file"
@@ -127,7 +131,7 @@ def _split_lists(path: str, listing: Listing) -> dict[str, str]:
     for file in listing.ending(".txt"):
         folder = Path(file).parent
         sets = folder.parent if folder.name.lower() == "main" else folder
-        if sets.name.lower() == "imagesets" and os.path.getsize(file) and read_text(file).strip():
+        if sets.name.lower() == "imagesets" and read_lines(file):
             folders[str(sets.parent)][Path(file).stem] = file
     if len(folders) > 1:
         raise FileError(

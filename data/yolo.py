@@ -13,11 +13,12 @@ from typing import Any
 import yaml
 
 from data.annotations import Annotation, Box
-from data.listing import Listing, list_files, parts_of, stem_of
+from data.listing import Listing, parts_of, stem_of
 from data.problems import Problems
 from data.source import Source
 from data.splits import group_by_split, role_of, with_role
-from utils.files import read_bytes, read_text
+from utils.files import read_bytes, read_lines, read_text
+from utils.folders import list_files
 from utils.images import copy_image, is_image
 from utils.labels import name_key
 from utils.messages import FileError
@@ -170,7 +171,7 @@ def _yaml_splits(settings: dict[str, Any], file: str, problems: Problems) -> dic
             elif os.path.isdir(found):
                 splits.setdefault(split, []).extend(filter(is_image, list_files(found)))
             else:
-                lines = filter(None, map(str.strip, read_text(found).splitlines()))
+                lines = read_lines(found)
                 folder = os.path.dirname(found) or "."
                 paths = (
                     _locate(line, "", folder) or _locate(line, base, root) or line for line in lines

@@ -17,6 +17,7 @@ from model.roi_head import RoIHead
 from model.rpn import ProposalCreator, RegionProposalNetwork
 from model.targets import AnchorTargetCreator, ProposalTargetCreator
 from utils.boxes import loc2bbox, take
+from utils.messages import UserError
 from utils.preprocess import Normalize, Picture
 from utils.structures import Batch, Detections, LossReport
 
@@ -30,7 +31,7 @@ class FasterRCNN(nn.Module):
 
     loc_std: Tensor
 
-    def __init__(self, backbone: Backbone, label_names: Sequence[str], config: ModelConfig = PAPER):
+    def __init__(self, backbone: Backbone, label_names: Sequence[str], config: ModelConfig):
         super().__init__()
         self.label_names, self.config = tuple(label_names), config
         self.register_buffer("loc_std", torch.tensor(LOC_STD, device="cpu"), persistent=False)
@@ -117,6 +118,8 @@ class FasterRCNNVGG16(FasterRCNN):
     def __init__(
         self, label_names: Sequence[str], config: ModelConfig = PAPER, pretrained: Pretrained = True
     ):
+        if config.caffe_pretrain and pretrained is True:
+            raise UserError("Caffe's weights cannot be downloaded: pass their file as `pretrained`")
         super().__init__(vgg16(pretrained), label_names, config)
 
 

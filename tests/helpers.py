@@ -48,7 +48,7 @@ def random_boxes(*shape, height=200, width=300, largest=0.6):
 def random_sample(height=96, width=128, boxes=3, largest=0.6):
     image = torch.randint(256, (3, height, width), dtype=torch.uint8)
     truth = random_boxes(boxes, height=height, width=width, largest=largest)
-    return Sample(image, truth, torch.randint(1, 4, (boxes,)), 1.0)
+    return Sample(image, truth, torch.randint(3, (boxes,)), 1.0)
 
 
 def random_batch(count=2, **options):

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from helpers import small_model, voc_xml, write_voc
 from PIL import Image
 
 import train
-from model import save_model
+from model import FasterRCNN, save_model
 from utils.checkpoint import load_checkpoint
 from utils.flags import command, run
 
@@ -44,6 +45,8 @@ def test_text_stays_as_typed(name):
     [
         (["--use-Adam"], {"use_adam": True}),
         (["--use_adam", "--epoch", "3"], {"use_adam": True, "epoch": 3}),
+        (["--data=voc", "--voc-data-dir=d"], {"data": "d"}),
+        (["--out=~/a", "--env=~"], {"out": str(Path.home() / "a"), "env": "~"}),
         (["--visdom=false"], {"visdom": False}),
         (["--visdom", "False"], {"visdom": False}),
         (["--no-visdom", "--nouse-adam"], {"visdom": False, "use_adam": False}),
@@ -77,6 +80,8 @@ def test_help_lists_every_flag_with_its_default(frcnn, name):
         ("train --env", "--env takes a value"),
         ("train --visdom=maybe", "True or False"),
         ("train --model=yolo", "one of vgg16, demo"),
+        ("train --data=good --voc-data-dir=broken", "given twice"),
+        ("train --pretrained-path=a.pth --pretrained=False", "would not be used"),
         ("train good", "unexpected word 'good'"),
         ("train --data=absent", "absent: no such folder"),
         ("train --data=good/JPEGImages", "has no VOC XML, COCO JSON"),
@@ -176,7 +181,7 @@ def test_thin_and_crowded_pictures_train(frcnn, tmp_path, size, count):
 def test_a_diverged_run_saves_no_checkpoint(frcnn, tiny_data, tmp_path):
     code, _, err = frcnn("train", f"--data={tiny_data}", "--out=run", "--lr=1e30", *QUICK)
     assert (code, "no longer finite" in err) == (1, True)
-    assert not list(tmp_path.glob("run/*.pt"))
+    assert not list(tmp_path.glob("run/*"))
 
 
 def test_eval_reports_classes_that_the_model_lacks(frcnn, tmp_path, checkpoint):
@@ -197,6 +202,7 @@ def test_predict_loses_nothing(frcnn, tiny_data, tmp_path, checkpoint):
     for _ in range(2):
         code, out, err = frcnn("predict", "in", checkpoint, "--out=in/a", "--score-thresh=0.1")
         assert (code, out, "in/a/bad.jpg: not a picture" in err) == (1, "", True)
+    assert frcnn("predict", "in/a/bad.jpg", checkpoint, "--out=in/a").code == 1
     assert (tmp_path / "in/a/x.jpg").read_bytes() == original
     drawn = sorted(tmp_path.glob("in/a/*.boxes.jpg"))
     assert [path.name for path in drawn] == ["x-2.boxes.jpg", "x.boxes.jpg"]
@@ -204,3 +210,9 @@ def test_predict_loses_nothing(frcnn, tiny_data, tmp_path, checkpoint):
     entries = json.loads((tmp_path / "in/a/detections.json").read_text())
     assert {entry["image"] for entry in entries} == {"in/a/x.jpg", "in/b/x.jpg"}
     assert all(list(e) == ["image", "label", "score", "box"] and e["score"] > 0.1 for e in entries)
+
+
+def test_running_out_of_memory_names_the_flags(frcnn, tiny_data, monkeypatch):
+    monkeypatch.setattr(FasterRCNN, "losses", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    code, _, err = frcnn("train", f"--data={tiny_data}", *QUICK)
+    assert (code, "lower --batch-size" in err) == (1, True)

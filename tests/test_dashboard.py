@@ -152,6 +152,16 @@ def test_a_port_that_another_program_has_is_left_to_it(visdom, tmp_path, web_ser
     assert "loss" in (tmp_path / "plots/a-b-c.json").read_text()
 
 
+def test_a_run_starts_its_own_server_when_a_borrowed_one_ends(visdom, tmp_path, monkeypatch):
+    monkeypatch.setattr("utils.dashboard.connection.PATIENCE", 0)
+    with server(port := free_port(), "one") as first, Dashboard("x", port, tmp_path) as dashboard:
+        dashboard.plot("loss", 1, 1)
+        eventually(lambda: "loss" in shown(port, "x"))
+        first.kill()
+        first.wait()
+        assert eventually(lambda: "loss" in shown(port, "x"))
+
+
 def test_without_visdom_training_says_how_to_get_it(frcnn, tiny_data, monkeypatch):
     monkeypatch.setattr(panes, "find_spec", lambda name: None)
     code, _, err = frcnn("train", f"--data={tiny_data}", "--epoch=1", *QUICK)

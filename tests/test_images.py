@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision.transforms.functional import normalize
 
 from utils.images import read_header, read_image, verify_image
@@ -27,12 +27,13 @@ def test_16_bits_are_scaled_not_clipped(name):
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.webp"])
-@pytest.mark.parametrize("orientation", [1, 3, 6, 8])
+@pytest.mark.parametrize("orientation", range(1, 9))
 def test_the_header_has_the_upright_size(name, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    Image.fromarray(GREY).save(name, exif=exif)
-    upright = np.rot90(GREY, {1: 0, 3: 2, 6: -1, 8: 1}[orientation])
+    Image.fromarray(np.tril(GREY)).save(name, exif=exif)
+    with open(name, "rb") as file:
+        upright = np.asarray(ImageOps.exif_transpose(Image.open(file)).convert("L"))
     assert read_header(name) == (*upright.shape, orientation)
     np.testing.assert_allclose(read_image(name)[..., 0], upright, atol=8)
 
@@ -46,6 +47,15 @@ def test_a_damaged_file_is_named(tmp_path, name, share):
     for read in (read_image, verify_image):
         with pytest.raises(UserError, match=name):
             read(name)
+
+
+def test_a_mistyped_exif_tag_does_not_matter(tmp_path):
+    exif = Image.Exif()
+    exif.update({0x0112: 6, 0x010F: "maker"})
+    make, resolution = b"\x01\x0f\x00\x02", b"\x01\x1a\x00\x02"  # the second is no text
+    assert make in exif.tobytes()
+    Image.fromarray(GREY).save("a.jpg", exif=exif.tobytes().replace(make, resolution))
+    assert read_image("a.jpg").shape == (40, 24, 3)
 
 
 def test_normalisations_and_their_inverses():

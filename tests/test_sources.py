@@ -13,6 +13,7 @@ from helpers import read_split, voc_xml, write_voc
 from torchvision.datasets.voc import DATASET_YEAR_DICT
 
 from config import ModelConfig, Recipe
+from data import Transform, VOCBboxDataset
 from data.annotations import Annotation, build_index
 from data.demo import write_demo
 from data.loader import AspectBatches, training_loader
@@ -20,6 +21,7 @@ from data.problems import Problems
 from data.sources import Sources
 from utils.boxes import bbox_iou
 from utils.messages import UserError
+from utils.structures import make_batch
 
 CPU = torch.device("cpu")
 
@@ -54,6 +56,30 @@ def test_joined_data_sets_share_their_classes(tmp_path):
     assert train.label_names == test.label_names == ("cat", "dog")
     assert (train.owners.tolist(), train.labels.tolist()) == ([0, 1, 1], [1, 1, 0])
     assert len(read_split("07,12", "test")) == len(test) == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ({"trainval": "a", "test": "b"}, {"train": "c", "val": "d", "trainval": "cd"}, "acd b"),
+        ({"trainval": "ab"}, {"test": "cd"}, "ab cd"),
+        ({"train": "a", "test": "b"}, {}, "acd b"),
+        ({"train": "a", "val": "b", "test": ["unlabelled"]}, {}, "acd b"),
+    ],
+)
+def test_joined_data_sets_choose_their_splits_together(tmp_path, first, second, expected):
+    write_voc(tmp_path / "one", dict.fromkeys("ab", voc_xml()), first)
+    write_voc(tmp_path / "two", dict.fromkeys("cd", voc_xml()), second)
+    splits = filter(None, training_data("one,two")[:3])
+    assert " ".join("".join(sorted(stems(index))) for index in splits) == expected
+
+
+def test_a_data_sets_examples_make_the_batches_that_the_loader_does(tiny_data):
+    dataset, config = VOCBboxDataset(tiny_data, "train"), ModelConfig(min_size=48)
+    (expected,) = training_loader(dataset.index.head(1), config, Recipe(augment="none"), CPU, 0)
+    batch = make_batch([Transform(48, x_flip=False)(dataset.get_example(0))])
+    torch.testing.assert_close(batch, expected)
+    assert torch.equal(batch.labels[0], dataset.get_example(0)[2] + 1)
 
 
 def test_batches_hold_like_shapes_and_each_picture_once():

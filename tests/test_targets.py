@@ -71,12 +71,12 @@ def test_anchor_targets_use_only_anchors_inside_each_picture():
 
 
 def test_a_box_that_no_anchor_touches_makes_none_positive():
-    batch = blank_batch(600, 800, [0.0, 0, 0.5, 0.5], [1])
+    batch = blank_batch(600, 800, [0.0, 0, 0.5, 0.5], [0])
     assert (AnchorTargetCreator()(PAPER_ANCHORS(37, 50), batch).labels == 0).all()
 
 
 def test_a_picture_that_no_anchor_fits_still_trains_the_rpn():
-    batch = blank_batch(60, 1000, [400.0, 5, 520, 55], [1])
+    batch = blank_batch(60, 1000, [400.0, 5, 520, 55], [0])
     labels = AnchorTargetCreator()(PAPER_ANCHORS(3, 62), batch).labels
     assert 0 < (labels == 1).sum() < (labels == 0).sum()
 
@@ -94,7 +94,7 @@ def test_an_ignored_box_is_neither_object_nor_background():
 
 
 def test_an_object_in_a_crowd_is_learnt_and_the_rest_of_the_crowd_is_not():
-    batch = blank_batch(600, 800, [0.0, 0, 500, 500, 10, 10, 60, 60], [IGNORE, 2])
+    batch = blank_batch(600, 800, [0.0, 0, 500, 500, 10, 10, 60, 60], [IGNORE, 1])
     rois = torch.tensor([[[11.0, 11, 60, 60], [200, 200, 230, 230], [490, 0, 600, 90]]])
     usable = torch.ones(1, 3, dtype=torch.bool)
     labels, _ = matching.match(rois, usable, batch.boxes, batch.labels, pos_iou=0.5, neg_iou=0.5)

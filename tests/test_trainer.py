@@ -185,3 +185,10 @@ def test_flags_override_the_checkpoint_and_it_the_preset():
 def test_a_crowded_picture_raises_the_caps():
     assert room_for_crowds({}, {}, 30) == {"train_proposals": 2000, "test_proposals": 300}
     assert room_for_crowds({}, {"train_proposals": 9}, 900) == {"test_proposals": 2700}
+
+
+def test_the_preset_and_the_preprocessing_follow_the_weights():
+    assert training_settings({"data": "d"}, {"backbone": "resnet18"})["model"] == "demo"
+    assert training_settings({}, {"backbone": "vgg16"})["model"] == "vgg16"
+    caffe = training_settings({"data": "d", "caffe_pretrain_path": "a.pth"}, {})
+    assert (caffe["caffe_pretrain"], caffe["pretrained_path"]) == (True, "a.pth")

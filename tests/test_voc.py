@@ -119,6 +119,7 @@ def test_boxes_land_on_objects_in_rotated_photographs(tmp_path, orientation, lab
         (voc_xml([("dog", "1,5", 2, 30, 40)]), "<xmin> of a 'dog' is '1,5'"),
         (voc_xml([("dog", 1, 2, "nan", 40)]), "<xmax> of a 'dog' is 'nan'"),
         (voc_xml([("dog", 1, "", 30, 40)]), "<ymin> of a 'dog' is missing"),
+        (voc_xml([("dog", 0.1, 0.2, 0.6, 1)]), "in shares of the picture"),
         (voc_xml([("", 1, 2, 30, 40)]), "no <name>"),
         (voc_xml([("dog", 1, 2, 30, 40, "<difficult>maybe</difficult>")]), "'maybe'"),
     ],

@@ -2,11 +2,14 @@
 
 import colorsys
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+SYSTEM_FONTS = ("NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "msyh.ttc", "DejaVuSans.ttf")
 SHEET_COLUMNS = 3
 SHEET_CELL = (480, 360)
 
@@ -14,6 +17,15 @@ SHEET_CELL = (480, 360)
 def _colour(label: int) -> tuple[int, ...]:
     # Steps of the golden ratio keep any number of hues apart.
     return tuple(round(255 * c) for c in colorsys.hsv_to_rgb((0.15 + label * 0.618) % 1, 0.7, 1))
+
+
+@lru_cache(maxsize=32)
+def _font(size: int, ascii_only: bool) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    """Pillow's own has no other letters."""
+    for name in () if ascii_only else SYSTEM_FONTS:
+        with suppress(OSError):
+            return ImageFont.truetype(name, size)
+    return ImageFont.load_default(size)
 
 
 def draw_boxes(
@@ -27,7 +39,7 @@ def draw_boxes(
     picture = Image.fromarray(np.ascontiguousarray(np.asarray(image).transpose(1, 2, 0)))
     pen = ImageDraw.Draw(picture)
     line = max(round(max(picture.size) / 300), 1)
-    font = ImageFont.load_default(max(round(max(picture.size) / 45), 10))
+    font = _font(max(round(max(picture.size) / 45), 10), "".join(label_names).isascii())
 
     rows = zip(np.asarray(boxes).tolist(), np.asarray(labels).tolist(), strict=True)
     for i, (box, label) in reversed(list(enumerate(rows))):

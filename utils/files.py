@@ -31,6 +31,11 @@ def read_text(path: str, limit: int = MAX_FILE_BYTES) -> str:
         raise FileError(path, "not UTF-8 text; save it as UTF-8") from None
 
 
+def read_lines(path: str) -> list[str]:
+    """Stripped, and without the blank ones."""
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+
+
 def read_json(path: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
     try:
         return json.loads(read_bytes(path), object_hook=object_hook)

@@ -7,6 +7,7 @@ Python: `--env=1e3` becomes 1000.0, and `--visdom=false` a string that is true.
 import difflib
 import inspect
 import math
+import os
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +15,7 @@ from dataclasses import Field, fields
 from types import NoneType
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from config import ALIASES
+from config import ALIASES, PATH_FLAGS
 from utils.messages import UserError
 
 Settings = TypeVar("Settings")
@@ -27,7 +28,7 @@ def dashed(name: str) -> str:
 
 
 def _nearest(word: str, known: Iterable[str], show: Callable[[str], str] = str) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    close = difflib.get_close_matches(word, list(known), n=1)
     return f"; did you mean {show(close[0])}?" if close else "; see --help"
 
 
@@ -89,13 +90,18 @@ class Command:
         """Check and convert every flag, and only then run. Flags not given are not passed on."""
         if paths and not self.takes_paths:
             raise UserError(f"unexpected word {paths[0]!r}; flags look like --name=value")
-        values = {}
+        if flags.get("data") == "voc" and "voc_data_dir" in flags:  # simple-faster-rcnn's way
+            del flags["data"]
+        values: dict[str, Any] = {}
         for typed, value in flags.items():
-            field = self._field(typed)
+            field, text = self._field(typed), str(value)
+            text = os.path.expanduser(text) if field.name in PATH_FLAGS else text
             try:
-                values[field.name] = _convert(str(value), field.type, field.metadata)
+                converted = _convert(text, field.type, field.metadata)
             except ValueError as expected:
-                raise UserError(f"{dashed(typed)} takes {expected}, not {str(value)!r}") from None
+                raise UserError(f"{dashed(typed)} takes {expected}, not {text!r}") from None
+            if values.setdefault(field.name, converted) != converted:
+                raise UserError(f"{dashed(field.name)} is given twice, under two of its names")
         self.function(*map(str, paths), **values)
 
     def _field(self, typed: str) -> Field:

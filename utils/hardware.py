@@ -48,7 +48,9 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 def pick_workers(asked: int | None, device: torch.device) -> int:
     """Loader processes. On a CPU they would only take cores from the network."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     if asked is not None:
-        return asked
-    cores = min(os.cpu_count() or 1, torch.get_num_threads())
+        return min(asked, cores)
     return min(cores, 8) if device.type == "cuda" else 0

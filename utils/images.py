@@ -10,12 +10,21 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from utils.messages import FileError, first_line
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp")
 MAX_PIXELS = 256_000_000
+UPRIGHT = {  # what each EXIF orientation asks for
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 # Pillow warns above its setting and refuses above twice that. Its own would refuse some phones'.
 if Image.MAX_IMAGE_PIXELS:
@@ -77,9 +86,17 @@ def open_image(path: ImageFile) -> Iterator[Image.Image]:
         raise FileError(path, f"cannot read the picture: {first_line(error)}") from None
 
 
+def _orientation(image: Image.Image) -> int:
+    # A PNG's own getexif decodes all its pixels, in case the EXIF comes after them.
+    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    return orientation if orientation in UPRIGHT else 1
+
+
 def to_rgb(image: Image.Image) -> np.ndarray:
     """uint8 `[H, W, 3]`."""
-    image = ImageOps.exif_transpose(image)
+    # Pillow turns a TIFF by itself. Its exif_transpose fails on any other tag of a wrong type.
+    if image.format != "TIFF" and (turn := UPRIGHT.get(_orientation(image))) is not None:
+        image = image.transpose(turn)
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):
@@ -97,8 +114,7 @@ def read_image(path: ImageFile) -> np.ndarray:
 def read_header(path: ImageFile) -> tuple[int, int, int]:
     """The height and width of the upright picture, and the file's EXIF orientation (1 to 8)."""
     with open_image(path) as image:
-        # A PNG's own getexif decodes all its pixels, in case the EXIF comes after them.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+        orientation = _orientation(image)
         # Pillow turns a TIFF's size as it opens the file, and other formats' only when asked.
         if orientation in (5, 6, 7, 8) and image.format != "TIFF":
             return image.width, image.height, orientation

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from utils.drawing import draw_boxes
 from utils.files import UniqueNames, safe_name
+from utils.folders import list_files
 from utils.images import is_image
 from utils.messages import UserError, log
 from utils.prefetch import prefetch
@@ -25,11 +26,7 @@ def list_pictures(paths: Sequence[str]) -> list[str]:
     pictures = []
     for path in paths:
         if Path(path).is_dir():
-            found = [
-                str(file)
-                for file in sorted(Path(path).rglob("*"))
-                if is_image(file.name) and file.is_file() and not file.name.endswith(DRAWN_SUFFIX)
-            ]
+            found = [f for f in list_files(path) if is_image(f) and not f.endswith(DRAWN_SUFFIX)]
             if not found:
                 raise UserError(f"{path}: holds no pictures")
             pictures += found
@@ -65,8 +62,10 @@ def draw_predictions(
     images = zip(pictures, prefetch(_read, pictures, threads=1), strict=True)
     for path, image in tqdm(images, "predicting", len(pictures), leave=False, unit=" images"):
         if isinstance(image, UserError):
-            log.error(str(image))
             unreadable.append(path)
+            if len(unreadable) == len(pictures):  # so that earlier results are not replaced by none
+                raise image
+            log.error(str(image))
             continue
 
         name = stems.claim(safe_name(Path(path).stem)) + DRAWN_SUFFIX

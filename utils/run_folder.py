@@ -37,6 +37,15 @@ class RunFolder:
         reason = f", as checkpoints/{name} holds an earlier run" if number > 1 else ""
         log.info(f"Writing to {self.path}{reason}")
 
+    def __enter__(self) -> "RunFolder":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """A run that ends with no checkpoint leaves its name free for the next try."""
+        if not (self.path / "last.pt").exists():
+            for name in RUN_FILES:
+                (self.path / name).unlink(missing_ok=True)
+
     def _claim(self, settings: dict[str, Any]) -> bool:
         self.path.mkdir(parents=True, exist_ok=True)
         try:

@@ -1,7 +1,7 @@
 """The records that pass between the data, the model and the trainer.
 
-Boxes are float32 `x1, y1, x2, y2` in continuous pixels. Inside the model a label is
-IGNORE, BACKGROUND or 1 + the class's place in `label_names`. Outside it, it is that place.
+Boxes are float32 `x1, y1, x2, y2` in continuous pixels. A label is its class's place in
+`label_names`. In a Batch, and so inside the model, it is 1 more, which leaves 0 for BACKGROUND.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class Sample(NamedTuple):
 
     image: Tensor  # uint8 [3, H, W], RGB
     boxes: Tensor  # [G, 4]
-    labels: Tensor  # int64 [G]
+    labels: Tensor  # int64 [G], places in `label_names`, or IGNORE for a region not to learn from
     scale: float  # resized pixels per original pixel
 
 
@@ -33,7 +33,7 @@ class Batch(NamedTuple):
     sizes: Tensor  # [B, 2], each picture's own height and width
     scales: Tensor  # [B]
     boxes: Tensor  # [B, G, 4]
-    labels: Tensor  # int64 [B, G]; padding is BACKGROUND, a region not to learn from is IGNORE
+    labels: Tensor  # int64 [B, G]; classes count from 1, and padding is BACKGROUND
 
     def to(self, device: torch.device) -> "Batch":
         return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
@@ -66,5 +66,5 @@ def make_batch(samples: Sequence[Sample], multiple: int = 1) -> Batch:
     for i, sample in enumerate(samples):
         images[i, :, : sample.image.shape[1], : sample.image.shape[2]] = sample.image
         boxes[i, : len(sample.boxes)] = sample.boxes
-        labels[i, : len(sample.labels)] = sample.labels
+        labels[i, : len(sample.labels)] = sample.labels + (sample.labels != IGNORE)
     return Batch(images, sizes.float(), torch.tensor([s.scale for s in samples]), boxes, labels)

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from utils.messages import first_line, log
 HOST = "127.0.0.1"
 TIMEOUT = 5  # seconds for one request
 RETRY = 2  # seconds between attempts to reach a server that is down
+PATIENCE = 30  # seconds without a borrowed server, before the run starts its own
 LAST_CALL = 8  # seconds that the end of a run gives its last panes
 
 Pane = Callable[[Any], object]  # draws a whole pane with a visdom client
@@ -68,24 +70,32 @@ class Connection:
                 self.server.communicate()
 
     def _keep_sending(self) -> None:
-        if not (self._answers() or self._start_server()):
-            log.warning(f"visdom does not start on port {self.port}; try another --port")
+        if not self._find_server():
             return
-        log.info(f"Dashboard: http://{HOST}:{self.port}/env/{self.env}")
-
-        last_round = False
+        last_round, reached = False, time.monotonic()
         while not last_round:
             self.wake.wait(RETRY)
             self.wake.clear()
             last_round = self.closing
             try:
                 self._send()
-                self.lost = False
+                self.lost, reached = False, time.monotonic()
             except Exception as error:  # whatever becomes of the server, training goes on
                 if not self.lost:
                     log.warning(f"The dashboard is down ({first_line(error)}); training goes on")
                 self.lost = True
                 self.sent.clear()
+                # A borrowed server may have been another run's, and have ended with it.
+                if not self.server and time.monotonic() - reached > PATIENCE:
+                    self._find_server()
+
+    def _find_server(self) -> bool:
+        if found := self._answers() or (not self.closing and self._start_server()):
+            until = " (until training ends)" if self.server else ""
+            log.info(f"Dashboard{until}: http://{HOST}:{self.port}/env/{self.env}")
+        elif not self.closing:
+            log.warning(f"visdom does not start on port {self.port}; try another --port")
+        return found
 
     def _connect(self) -> _Client:
         if not self.client:
