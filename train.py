@@ -3,6 +3,7 @@
 Each command imports PyTorch itself, so that help and a mistyped flag answer at once.
 """
 
+import io
 import json
 import os
 import re
@@ -181,6 +182,8 @@ def _trained_model(flags: dict[str, Any]) -> "FasterRCNN":
 def main() -> None:
     # Huge pages spare PyTorch most of its page faults on a CPU. It reads this as it starts.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class name that the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     show_messages()
     try:
         run({c.function.__name__: c for c in (train, eval, predict, check, convert)}, sys.argv[1:])

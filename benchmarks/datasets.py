@@ -2,7 +2,6 @@
 
 import argparse
 import multiprocessing
-import os
 import re
 import tempfile
 import time
@@ -38,7 +37,7 @@ def generate(target: str, count: int, out: Path) -> None:
         ]
         pictures[f"{number:012}.jpg"] = Annotation("", picture, (48, 64), boxes, id=number)
     out.mkdir()
-    WRITERS[target]({"train": pictures}, CLASSES, out)
+    WRITERS[target]({"train": pictures}, {name: i for i, name in enumerate(CLASSES, 1)}, out)
 
 
 def index(folder: Path) -> str:
@@ -103,7 +102,6 @@ def main() -> None:
     parser.add_argument("--pictures", nargs="+", type=int, default=[12_000, 120_000])
     options = parser.parse_args()
 
-    print(f"{os.cpu_count()} cores")
     time_scoring()
     for target in options.formats:
         for count in options.pictures:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from data.index import Index
+from data.listing import stem_of
 from data.problems import Problems
 from utils.images import Embedded, ImageFile, exists, read_header
 from utils.labels import class_order, match_names
@@ -39,6 +40,14 @@ class Annotation(NamedTuple):
     id: int | str | None = None
 
 
+def id_key(value: object) -> int | str:
+    """Tools write one id as 7, 7.0 and "7"."""
+    if isinstance(value, int) and abs(value) < 10**18:
+        return value
+    text = str(value).removesuffix(".0")
+    return int(text) if text.isdecimal() and len(text) <= 18 else str(value)
+
+
 def stated_size(height: object, width: object) -> Size | None:
     """None for the zeros, blanks and words that tools leave there."""
     try:
@@ -46,6 +55,17 @@ def stated_size(height: object, width: object) -> Size | None:
     except ValueError:
         return None
     return size if all(0 < side < math.inf for side in size) else None
+
+
+def rotated(box: Box, degrees: float) -> Box:
+    """The upright box around one that CVAT turned about its centre."""
+    if not degrees % 180 or not math.isfinite(degrees):
+        return box
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    x, y = (box.x1 + box.x2) / 2, (box.y1 + box.y2) / 2
+    across, down = abs(box.x2 - x), abs(box.y2 - y)
+    across, down = across * cos + down * sin, across * sin + down * cos
+    return box._replace(x1=x - across, y1=y - down, x2=x + across, y2=y + down)
 
 
 def _scaled(boxes: list[Box], size: Size) -> list[Box]:
@@ -68,12 +88,15 @@ def _reach(boxes: list[Box], size: Size) -> float:
 def _place(annotation: Annotation, problems: Problems) -> tuple[Size, list[Box]]:
     """The upright picture's size, and the boxes in its pixels."""
     source, image, stated, boxes, relative, _ = annotation
-    if not relative and _reach(boxes, (1, 1)) <= 1.5 and any(box.x2 % 1 for box in boxes):
+    if not relative and all(b.x2 <= 1.5 >= b.y2 for b in boxes) and any(b.x2 % 1 for b in boxes):
         raise FileError(source, "its boxes seem to be in shares of the picture, not in pixels")
-    if not relative and not exists(image):  # scoring a file of detections needs no pictures
-        return stated or (math.inf, math.inf), boxes
+    try:
+        height, width, orientation = read_header(image)
+    except FileError:
+        if relative or exists(image):
+            raise
+        return stated or (math.inf, math.inf), boxes  # scoring saved detections needs no pictures
 
-    height, width, orientation = read_header(image)
     size = (height, width)
     if orientation in (5, 6, 7, 8) and stated == (width, height) != size:
         problems.note(source, "picture(s) labelled before their EXIF rotation had boxes turned")
@@ -107,7 +130,7 @@ def build_index(annotations: Iterable[Annotation], problems: Problems) -> Index:
         images.append(str(image))
         spans.append(image[2:] if isinstance(image, Embedded) else (0, 0))
         sizes.append(size)
-        ids.append(len(images) if annotation.id is None else annotation.id)
+        ids.append(annotation.id)
         counts.append(len(boxes))
         for box in boxes:
             names.append(box.name)
@@ -131,7 +154,7 @@ def build_index(annotations: Iterable[Annotation], problems: Problems) -> Index:
         images=np.array(images, str),
         spans=np.array(spans, np.int64).reshape(-1, 2),
         sizes=picture_sizes,
-        ids=np.array(ids),
+        ids=_coco_ids(ids, images),
         owners=owners[usable],
         boxes=corners.astype(np.float32),
         labels=np.array([labels[name] for name in names], np.int64),
@@ -139,6 +162,16 @@ def build_index(annotations: Iterable[Annotation], problems: Problems) -> Index:
         crowd=crowd > 0,
         areas=np.where(areas > 0, areas, (corners[:, 2:] - corners[:, :2]).prod(1)),
     )
+
+
+def _coco_ids(stated: list[int | str | None], images: list[str]) -> np.ndarray:
+    """The data's own. Or else stems, if they are numbers, as other tools take them. Or 1 to N."""
+    if None not in stated and len(set(stated)) == len(images):
+        return np.array(stated)
+    numbers = [id_key(stem_of(image)) for image in images]
+    if len({number for number in numbers if isinstance(number, int)}) == len(images):
+        return np.array(numbers)
+    return np.arange(len(images)) + 1
 
 
 SWAPPED = "box(es) with swapped corners were put right"

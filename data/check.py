@@ -19,7 +19,7 @@ def survey(sources: Sources) -> tuple[dict[str, Any], Index]:
     splits = {name: sources.read(name) for name in sources.splits}
     everything = join(list(splits.values()), sources.label_names(list(splits.values())))
     digests = sources.checker.digests(everything)
-    sources.plan_training()
+    plan = sources.plan_training()
 
     def counts(index: Index) -> dict[str, Any]:
         labels = index.relabel(everything.label_names).labels
@@ -31,6 +31,7 @@ def survey(sources: Sources) -> tuple[dict[str, Any], Index]:
         "format": ",".join(dict.fromkeys(source.format for source in sources.all)),
         "classes": list(everything.label_names),
         "splits": {name: counts(index) for name, index in splits.items()},
+        "trains_on": plan.train_name,
         "problems": sources.problems.by_file(),
     }
     first = np.isin(np.arange(len(digests)), np.unique(digests, return_index=True)[1])
@@ -68,6 +69,7 @@ def describe(report: dict[str, Any]) -> str:
     if "unmatched_share" in report:
         lines.append(f"boxes that no anchor can match: {report['unmatched_share']:.1%}")
     lines += [f"{p['level']}: {p['file']}: {p['message']}" for p in report["problems"]]
+    ready = f"Ready to train on {report['trains_on']}"
     errors = sum(problem["level"] == "error" for problem in report["problems"])
-    lines.append(f"{errors} error(s) to mend before training" if errors else "It can be trained on")
+    lines.append(f"{errors} error(s) to mend before training" if errors else ready)
     return "\n".join(lines)

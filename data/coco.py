@@ -6,18 +6,22 @@ import mmap
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from data.annotations import Annotation, Box, stated_size
+from data.annotations import Annotation, Box, id_key, rotated, stated_size
 from data.listing import Listing, parts_of
 from data.problems import Problems
 from data.source import Source
-from data.splits import group_by_split, split_word
+from data.splits import split_word
 from utils.files import read_json
 from utils.images import copy_image
+from utils.labels import clean_name
 from utils.messages import FileError
 
+# The official folder also has these, about the same pictures.
+OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
 MISSHAPEN = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 
 
@@ -27,8 +31,11 @@ def _speaks_of_images(file: str) -> bool:
         return "annotations" in os.path.basename(file)
     with open(file, "rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as content:
         encoding = "utf-16-le" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
-        words = (word.encode(encoding) for word in ('"file_name"', '"categories"'))
-        return any(content.find(word) >= 0 for word in words)
+        name, images, *others = (
+            content.find(f'"{word}"'.encode(encoding)) >= 0
+            for word in ("file_name", "images", "categories", "annotations")
+        )
+        return name or (images and any(others))
 
 
 def _without_outlines(entry: dict[str, Any]) -> dict[str, Any]:
@@ -38,34 +45,28 @@ def _without_outlines(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def id_key(value: object) -> int | str:
-    """Tools write one id as 7, 7.0 and "7"."""
-    if isinstance(value, int):
-        return value
-    text = str(value).removesuffix(".0")
-    return int(text) if text.isdecimal() and len(text) < 19 else str(value)
-
-
 class COCOSource(Source):
     format = "coco"
 
     @staticmethod
     def find(listing: Listing) -> list[str]:
         files = listing.ending(".json")
-        # The official folder also has captions and keypoints, of the same pictures.
-        official = [file for file in files if os.path.basename(file).startswith("instances_")]
-        return official or [file for file in files if _speaks_of_images(file)]
+        files = [f for f in files if not os.path.basename(f).startswith(OTHER_TASKS)] or files
+        files = [file for file in files if _speaks_of_images(file)]
+        # FiftyOne keeps the whole original there, beside the part that it has pictures for.
+        return [file for file in files if Path(file).parent.name != "raw"] or files
 
     def __init__(self, path: str, files: list[str], listing: Listing, problems: Problems) -> None:
         self.listing = listing
         self.names: dict[str, dict[int | str, str]] = {}
 
-        def split_of(file: str) -> str | None:
-            stem = Path(file).stem
-            own = stem.removeprefix("instances_") if stem.startswith("instances_") else None
-            return own or split_word(stem) or listing.split_of(file)
-
-        self.files = group_by_split({file: split_of(file) for file in files})
+        stems = [Path(file).stem for file in files]
+        names = [s.partition("instances_")[2] or split_word(s) for s in stems]
+        # Beside train.json, any other name is a split's too. Without one, they are all parts.
+        names = (
+            [name or stem for name, stem in zip(names, stems, strict=True)] if any(names) else names
+        )
+        self.files = listing.by_split(files, names)
         super().__init__(path, list(self.files), problems)
 
     def categories(self, split: str) -> dict[int | str, str]:
@@ -77,18 +78,15 @@ class COCOSource(Source):
     def annotations(self, split: str) -> Iterator[Annotation]:
         for file in self.files[split]:
             with self.problems.collecting():
-                for annotation in self._read_file(file, split):
-                    # The ids of several files would clash.
-                    yield (
-                        annotation if len(self.files[split]) == 1 else annotation._replace(id=None)
-                    )
+                yield from self._read_file(file, split)
 
     def _read_file(self, file: str, split: str) -> Iterator[Annotation]:
         content = read_json(file, _without_outlines)
         try:
             images = {id_key(image["id"]): image for image in content["images"]}
             names = {
-                id_key(c["id"]): " ".join(str(c["name"]).split()) for c in content["categories"]
+                id_key(c["id"]): clean_name("" if c["name"] is None else str(c["name"]))
+                for c in content["categories"]
             }
             entries = defaultdict(list)
             for entry in content.pop("annotations", ()):
@@ -109,7 +107,7 @@ class COCOSource(Source):
             with self.problems.collecting():
                 name = str(image.get("file_name") or f"image {image_id}")
                 source = f"{file}: {name}"
-                boxes = [_box(entry, names, source) for entry in entries.pop(image_id, ())]
+                boxes = self.problems.each(partial(_box, names, source), entries.pop(image_id, ()))
                 found = self.listing.find_picture(name, file, split)
                 path = found or os.path.join(os.path.dirname(file), *parts_of(name))
                 size = stated_size(image.get("height"), image.get("width"))
@@ -118,7 +116,7 @@ class COCOSource(Source):
         self.problems.note(file, "box(es) of images that are not listed were dropped", orphans)
 
 
-def _box(entry: dict[str, Any], names: Mapping[int | str, str], source: str) -> Box:
+def _box(names: Mapping[int | str, str], source: str, entry: dict[str, Any]) -> Box:
     name = names.get(id_key(entry.get("category_id")))
     if not name:
         raise FileError(source, f"category_id {entry.get('category_id')!r} has no name")
@@ -128,11 +126,14 @@ def _box(entry: dict[str, Any], names: Mapping[int | str, str], source: str) -> 
             raise ValueError
         crowd = bool(int(entry.get("iscrowd") or 0))
         difficult = bool(int(entry.get("difficult") or 0))
+        attributes = entry.get("attributes")
+        degrees = float(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0
         area = float(entry.get("area") or math.nan)
     except MISSHAPEN:
         cause = f"annotation {entry.get('id')} needs a bbox of four numbers, and numbers for flags"
         raise FileError(source, cause) from None
-    return Box(name, x, y, x + width, y + height, difficult, crowd and not difficult, area)
+    box = Box(name, x, y, x + width, y + height, difficult, crowd and not difficult, area)
+    return rotated(box, degrees) if degrees else box
 
 
 def coco_bbox(corners: Sequence[float]) -> list[float]:
@@ -141,13 +142,12 @@ def coco_bbox(corners: Sequence[float]) -> list[float]:
 
 
 def write_coco(
-    splits: Mapping[str, Mapping[str, Annotation]], label_names: Sequence[str], out: Path
+    splits: Mapping[str, Mapping[str, Annotation]], classes: Mapping[str, int | str], out: Path
 ) -> None:
     """The official layout, but with one folder of pictures, as splits may share them."""
     for name in ("annotations", "images"):
         (out / name).mkdir()
-    category_ids = {name: number for number, name in enumerate(label_names, 1)}
-    categories = [{"id": number, "name": name} for name, number in category_ids.items()]
+    categories = [{"id": number, "name": name} for name, number in classes.items()]
 
     for split, pictures in splits.items():
         images = []
@@ -160,7 +160,7 @@ def write_coco(
                 entry = {
                     "id": len(entries) + 1,
                     "image_id": image_id,
-                    "category_id": category_ids[box.name],
+                    "category_id": classes[box.name],
                     "bbox": coco_bbox(box[1:5]),
                     "area": box.area,
                     "iscrowd": int(box.difficult),  # the one flag that makes COCO's tools ignore it

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +13,10 @@ from data.index import Index
 from data.listing import stem_of
 from data.problems import Problems
 from data.sources import Sources
+from data.splits import with_role
 from utils.files import UniqueNames, atomic_folder, safe_name
 from utils.images import IMAGE_SUFFIXES, open_image, read_header
+from utils.labels import name_key
 from utils.messages import UserError, log
 
 
@@ -31,12 +33,25 @@ def write_converted(sources: Sources, target: str, out: Path) -> None:
     sources.problems.settle()
 
     with atomic_folder(out) as partial:
-        WRITERS[target](_named(indexes, sources), label_names, partial)
+        WRITERS[target](_named(indexes, sources), _category_ids(label_names, sources), partial)
         written = open_source(str(partial), Problems()).splits
     for loss in _losses(indexes, target, written):
         log.warning(loss)
+    if any(source.format in ("coco", "yolo") for source in sources.all):
+        log.info("Only boxes are converted: any outlines and keypoints stay behind")
     counts = ", ".join(f"{name} {len(index)}" for name, index in indexes.items())
     log.info(f"Wrote {out}. Pictures: {counts}")
+
+
+def _category_ids(label_names: Sequence[str], sources: Sources) -> dict[str, int | str]:
+    """A COCO data set's own where one set of them serves for all its classes, and else 1 up."""
+    source, *others = sources.all
+    own: dict[str, int | str] = {}
+    for split in [] if others else source.splits:
+        own |= {name_key(name): number for number, name in source.categories(split).items()}
+    numbers = [own.get(name_key(name), "") for name in label_names]
+    usable = "" not in numbers and len(set(numbers)) == len(numbers)
+    return dict(zip(label_names, numbers if usable else range(1, len(numbers) + 1), strict=True))
 
 
 def _named(indexes: Mapping[str, Index], sources: Sources) -> dict[str, dict[str, Annotation]]:
@@ -68,11 +83,19 @@ def _suffix(annotation: Annotation) -> str:
         return suffix if (suffix := f".{image.format}".lower()) in IMAGE_SUFFIXES[3:] else ".jpg"
 
 
+def _has_own_areas(index: Index) -> bool:
+    return not np.allclose(index.areas, (index.boxes[:, 2:] - index.boxes[:, :2]).prod(1), 0.05, 1)
+
+
 def _losses(indexes: Mapping[str, Index], target: str, written: list[str]) -> Iterator[str]:
     """What the target could not hold."""
     parts = indexes.values()
     if target == "yolo" and any(index.difficult.any() for index in parts):
         yield "YOLO has no difficult or crowd flag: those boxes became ordinary ones"
+    if target == "yolo" and not all(with_role(indexes, role) for role in ("train", "val")):
+        yield "The data lacks a train or a val split, which Ultralytics needs in data.yaml"
+    if target in ("voc", "yolo") and any(_has_own_areas(index) for index in parts):
+        yield "The objects' own areas are lost, so COCO's size classes will go by their boxes"
     if target == "voc" and any(index.crowd.any() for index in parts):
         yield "VOC has no crowd flag: those boxes became difficult ones"
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from data.coco import coco_bbox, id_key
+from data.annotations import id_key
+from data.coco import coco_bbox
 from data.index import Index
 from data.listing import stem_of
 from data.sources import Split
@@ -92,6 +93,10 @@ def _read_json(path: Path, split: Split) -> Iterator[Record]:
     if is_coco := bool(entries) and isinstance(entries[0], dict) and "image_id" in entries[0]:
         index, categories = split.pictures, split.categories()
         images = dict(zip(map(id_key, index.ids.tolist()), index.images.tolist(), strict=True))
+        if split.format != "coco" and any(id_key(stem_of(p)) != i for i, p in images.items()):
+            log.warning(
+                "The data has no COCO ids, so those that `convert --to=coco` gives are used"
+            )
 
     for number, entry in enumerate(entries, 1):
         try:

@@ -22,7 +22,7 @@ class Index:
     images: np.ndarray  # str [N], paths; for an embedded picture, its container's and its name
     spans: np.ndarray  # int64 [N, 2], an embedded picture's offset and length, and else zeros
     sizes: np.ndarray  # [N, 2], height and width
-    ids: np.ndarray  # [N], what COCO's files call the pictures: their own ids, or 1 to N
+    ids: np.ndarray  # [N], what COCO's files call the pictures
     owners: np.ndarray  # int64 [M], each box's picture, ascending
     boxes: np.ndarray  # float32 [M, 4]
     labels: np.ndarray  # int64 [M], places in label_names

@@ -5,8 +5,9 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import takewhile
 
-from data.splits import role_of, split_word
+from data.splits import group_by_split, role_of, split_word
 from utils.folders import list_files
 from utils.images import is_image
 from utils.labels import name_key
@@ -20,7 +21,7 @@ KIND_FOLDER = re.compile(
 
 def parts_of(path: str) -> list[str]:
     """Of a path written on any system."""
-    return [part for part in re.split(r"[\\/]", path) if part not in ("", ".", "..")]
+    return [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")]
 
 
 def stem_of(path: str) -> str:
@@ -41,14 +42,26 @@ class Listing:
 
     def place(self, file: str) -> tuple[str, ...]:
         """The folders from the root to a file, so that a picture's equal its labels'."""
-        folder = os.path.dirname(file)
+        folder = file.rpartition(os.sep)[0]
         if folder not in self._places:
-            self._places[folder] = _telling(parts_of(os.path.relpath(folder or ".", self.root)))
+            self._places[folder] = telling(parts_of(os.path.relpath(folder or ".", self.root)))
         return self._places[folder]
 
     def split_of(self, file: str) -> str | None:
-        """The split that a file's folders name, if any."""
-        return next(filter(None, map(split_word, self.place(file))), None)
+        """The split that the nearest of a file's folders names, if any does."""
+        return next(filter(None, map(split_word, reversed(self.place(file)))), None)
+
+    def by_split(
+        self, files: Sequence[str], *by_name: Sequence[str | None]
+    ) -> dict[str, list[str]]:
+        """Files under the splits that their folders name or, failing that, `by_name` does."""
+        places = [self.place(file) for file in files]
+        shared = len(
+            list(takewhile(lambda names: len(set(names)) == 1, zip(*set(places), strict=False)))
+        )
+        words = {p: next(filter(None, map(split_word, p[shared:])), None) for p in set(places)}
+        outermost, nearest = [words[p] for p in places], [self.split_of(file) for file in files]
+        return group_by_split(files, outermost, *by_name, nearest)
 
     def near(self, suffix: str) -> dict[tuple[str, ...], list[str]]:
         """Files of one kind, by their place and stem."""
@@ -58,7 +71,7 @@ class Listing:
         return found
 
     def key(self, file: str) -> tuple[str, ...]:
-        return (*self.place(file), name_key(os.path.basename(file).rpartition(".")[0]))
+        return (*self.place(file), name_key(file.rpartition(os.sep)[2].rpartition(".")[0]))
 
     @cached_property
     def pictures(self) -> list[str]:
@@ -76,21 +89,31 @@ class Listing:
 
     @cached_property
     def _roles_with_folders(self) -> set[str]:
-        one_of_each = {os.path.dirname(file): file for file in self.files}.values()
+        one_of_each = {file.rpartition(os.sep)[0]: file for file in self.files}.values()
         return {role_of(self.split_of(file) or "") for file in one_of_each}
+
+    @cached_property
+    def _picture_places(self) -> set[tuple[str, ...]]:
+        """Not the root itself, where a stray preview may lie."""
+        one_of_each = {file.rpartition(os.sep)[0]: file for file in self.pictures}
+        return {self.place(file) for folder, file in one_of_each.items() if folder != self.root}
 
     def find_picture(self, name: str, source: str, split: str = "") -> str | None:
         """The picture that the file `source` calls `name`, wherever that was written.
 
-        The nearest with that stem wins. Failing that, any that is in no other split's folder.
+        The nearest with that stem wins. If its own folder is there without it, it is missing.
+        With no such folder, any will do that is in no other split's.
         """
         *folders, filename = parts_of(name) or [""]
-        stem, own = name_key(stem_of(filename)), _telling(folders)
+        stem, own = name_key(stem_of(filename)), telling(folders)
         starts = (self.place(source), (name_key(split),), ())
         for skipped in range(len(own) + 1):
-            for start in starts:
-                if found := self._by_key.get((*start, *own[skipped:], stem)):
+            places = [(*start, *own[skipped:]) for start in starts]
+            for place in places:
+                if found := self._by_key.get((*place, stem)):
                     return _the_one(found, filename, source)
+            if not self._picture_places.isdisjoint(places):
+                return None
 
         role = role_of(split)
         found = self._by_key.get(("", stem), [])
@@ -100,7 +123,7 @@ class Listing:
         return _the_one(found, filename, source) if found else None
 
 
-def _telling(folders: Sequence[str]) -> tuple[str, ...]:
+def telling(folders: Sequence[str]) -> tuple[str, ...]:
     return tuple(name_key(name) for name in folders if not KIND_FOLDER.fullmatch(name))
 
 

@@ -1,11 +1,15 @@
 """What is wrong with a data set, gathered so that one pass can list it all."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from utils.messages import FileError, UserError, first_line, log
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Problems:
@@ -35,6 +39,16 @@ class Problems:
             if not error.filename:
                 raise
             self.fail(FileError(error.filename, first_line(error)))
+
+    def each(self, read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """The results for a file's good entries. A bad one hides none that follow."""
+        results = []
+        for item in items:
+            try:
+                results.append(read(item))
+            except FileError as error:
+                self.fail(error)
+        return results
 
     def by_file(self) -> list[dict[str, str]]:
         found = [(file, cause, "error") for file, cause in self.errors]

@@ -1,20 +1,39 @@
 """A data set on disk. Each format says which splits it has, and yields their annotations."""
 
+import gc
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
 from data.annotations import Annotation, build_index
 from data.index import Index
-from data.listing import stem_of
+from data.listing import KIND_FOLDER, stem_of
 from data.problems import Problems
 from data.splits import MADE, MADE_SHARES, made_role, role_of, with_role
 from utils.labels import class_order
 from utils.messages import FileError
+
+
+def _is_generic(folder: str) -> bool:
+    return bool(KIND_FOLDER.fullmatch(folder) or role_of(folder))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """It would walk a large file's millions of parsed entries again and again, to free nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Source(ABC):
@@ -62,20 +81,26 @@ class Source(ABC):
             roles = np.full(len(whole), "train")
         return whole.select(roles == role)
 
-    def picture_folders(self) -> set[str]:
-        """Of the splits that have been read."""
-        return {
-            os.path.dirname(path)
-            for index in self._indexes.values()
-            for path in index.images.tolist()
-        }
+    def folders_in_use(self) -> set[Path]:
+        """The data's folder. For data named by a file, those around the pictures read so far."""
+        if os.path.isdir(self.path):
+            return {Path(self.path).resolve()}
+        paths = (path for index in self._indexes.values() for path in index.images.tolist())
+        limit, folders = Path(self.path).resolve().parent, set()
+        for folder in (Path(name).resolve() for name in set(map(os.path.dirname, paths))):
+            # Up through images/ and train/, to the folder that holds the labels too.
+            while folder.is_relative_to(limit) and folder != limit and _is_generic(folder.name):
+                folder = folder.parent
+            folders.add(folder)
+        return folders
 
     def _index(self, split: str) -> Index:
         def until_unreadable() -> Iterator[Annotation]:
             with self.problems.collecting():
                 yield from self.annotations(split)
 
-        index = build_index(until_unreadable(), self.problems)
+        with _collector_paused():
+            index = build_index(until_unreadable(), self.problems)
         for image, times in Counter(index.images[index.spans[:, 0] == 0].tolist()).items():
             self.problems.note(image, "repeated listing(s) of a picture in one split", times - 1)
         return index

@@ -32,12 +32,21 @@ class TrainingData(NamedTuple):
 class Split(NamedTuple):
     name: str
     pictures: Index
+    format: str
     categories: Callable[[], dict[int | str, str]]  # the class of each COCO category id
 
 
 def _built_in(name: str) -> str:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "frcnn"
     return str(demo_folder(cache) if name == "demo" else download_voc(name, cache))
+
+
+def _unused(splits: Sequence[str], roles: dict[str, str]) -> list[str]:
+    """Not trainval or its train, where the other one is used."""
+    pair = {"train", "trainval"}
+    other = pair - {role_of(roles.get("train", ""))}
+    spare = [s for s in splits if s not in roles.values() and role_of(s) not in other]
+    return spare if len(splits) > 1 else []
 
 
 class Sources:
@@ -89,8 +98,8 @@ class Sources:
         if not len(index):
             raise UserError(f"{self.data}: the split {split!r} has no pictures")
         if len(self.all) == 1:
-            return Split(split, index, lambda: self.all[0].categories(split))
-        return Split(split, index, lambda: dict(enumerate(index.label_names, 1)))
+            return Split(split, index, self.all[0].format, lambda: self.all[0].categories(split))
+        return Split(split, index, "joined", lambda: dict(enumerate(index.label_names, 1)))
 
     def for_training(self, test_num: int | None = None) -> TrainingData:
         """Everything that would stop a run is found now, every picture's decoding included."""
@@ -110,6 +119,8 @@ class Sources:
         for source, roles in plans:
             for role, split in roles.items():
                 parts[role].append(source.read(split))
+            for split in _unused(source.splits, roles):
+                self.problems.note(source.path, f"split, {split!r}, has no role in training")
 
         names = self.label_names([index for indexes in parts.values() for index in indexes])
         train = join(parts["train"], names)
@@ -161,8 +172,8 @@ class Sources:
             raise UserError(f"{out} is inside the data's folder; give {flag} a place outside it")
 
     def holds(self, path: str | Path) -> bool:
-        """Whether a path is in a data folder or, for data named by a file, among its pictures."""
-        folders = {source.path for source in self.all if os.path.isdir(source.path)}
-        for source in self.all:
-            folders |= source.picture_folders()
-        return any(Path(path).resolve().is_relative_to(Path(f).resolve()) for f in folders)
+        return any(
+            Path(path).resolve().is_relative_to(folder)
+            for source in self.all
+            for folder in source.folders_in_use()
+        )

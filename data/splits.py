@@ -3,11 +3,11 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 SPLIT_WORD = re.compile(
     r"(?<![a-z])(?:(?P<trainval>train_?val)|(?P<train>train(?:ing)?)|(?P<test>test(?:ing)?)"
-    r"|(?P<val>val(?:id(?:ation)?)?|eval))\d*(?![a-z])",
+    r"|(?P<val>val(?:id(?:ation)?)?|eval|dev))(?:set|data|images)?\d*(?![a-z])",
     re.I,
 )
 MADE = "made-"
@@ -27,16 +27,17 @@ def role_of(split: str) -> str:
     return (match and match.lastgroup) or ""
 
 
-def group_by_split(split_of: Mapping[str, str | None]) -> dict[str, list[str]]:
-    """Files under the splits that their names suggest. Any left over are the split `other`.
+def group_by_split(files: Sequence[str], *guesses: Sequence[str | None]) -> dict[str, list[str]]:
+    """Files under their splits. Each guess names a split, or None, for every file.
 
-    One suggestive name among many means nothing: a folder called train may hold trains.
+    The first guess to tell splits apart is taken, or else one that names them all alike. One
+    suggestive name among many means nothing: a folder called train may hold trains.
     """
+    telling = [guess for guess in guesses if len(set(guess) - {None}) > 1]
+    chosen = next(iter(telling or [guess for guess in guesses if all(guess)]), ["all"] * len(files))
     groups = defaultdict(list)
-    for file, split in split_of.items():
+    for file, split in zip(files, chosen, strict=True):
         groups[split or "other"].append(file)
-    if "other" in groups and len(groups) < 3:
-        return {"all": list(split_of)}
     return dict(groups)
 
 

@@ -10,23 +10,23 @@ import re
 import struct
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-from data.annotations import Annotation, Box, stated_size
+from data.annotations import Annotation, Box, id_key, stated_size
 from data.listing import Listing, parts_of
 from data.problems import Problems
 from data.source import Source
-from data.splits import group_by_split, split_word
+from data.splits import split_word
 from utils.files import read_text
 from utils.images import Embedded, open_bytes, open_image
+from utils.labels import clean_name
 from utils.messages import FileError
 
-FILE_NAME = re.compile(r"\.(tfrecords?|tfrec|records?)([-_.]\d+(-of-\d+)?)?$", re.I)
+FILE_NAME = re.compile(r"\.(tfrecords?|tfrec|records?)([-_.]\d+(-of-\d+)?)?$|-\d+-of-\d+$", re.I)
 SHARD = re.compile(r"-(\d+)-of-(\d+)(?=$|\.)")
 MAX_RECORD_BYTES = 2**28
 HEADER = struct.Struct("<QI")
@@ -83,6 +83,8 @@ def encode_example(**kinds: Features) -> bytes:
 
 
 def _checksum(content: bytes) -> int:
+    import google_crc32c  # here, as only this format needs it
+
     crc = google_crc32c.value(content)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
@@ -113,15 +115,12 @@ def _damage(offset: int) -> str:
     return f"damaged or cut short near byte {offset}, or no TFRecord file"
 
 
-def _label_map(listing: Listing) -> dict[int, str]:
+def _label_map(file: str) -> dict[int, str]:
     names = {}
-    for file in listing.ending(".pbtxt")[:1]:
-        for item in re.split(r"\bitem\s*:?\s*\{", read_text(file))[1:]:
-            texts = dict(
-                re.findall(r"""(\w*name)\s*:\s*["'](.*?)["']\s*(?:[,}]|$|\w+:)""", item, re.M)
-            )
-            if texts and (number := re.search(r"\bid\s*:\s*(\d+)", item)):
-                names[int(number[1])] = texts.get("display_name") or texts.get("name", "")
+    for item in re.split(r"\bitem\s*:?\s*\{", read_text(file))[1:]:
+        texts = dict(re.findall(r"""(\w*name)\s*:\s*["'](.*?)["']\s*(?=[,}]|$|\w+:)""", item, re.M))
+        if texts and (number := re.search(r"\bid\s*:\s*(\d+)", item)):
+            names[int(number[1])] = clean_name(texts.get("display_name") or texts.get("name", ""))
     return names
 
 
@@ -142,15 +141,22 @@ class TFRecordSource(Source):
         for (whole, expected), present in groups.items():
             problems.note(whole, "shard(s) are missing", max(expected - present, 0))
 
-        splits = {
-            file: split_word(os.path.basename(file)) or listing.split_of(file) for file in files
-        }
-        self.files = group_by_split(splits)
+        self.files = listing.by_split(files, [split_word(os.path.basename(f)) for f in files])
+        self.label_maps: dict[str, dict[int, str]] = {}
         super().__init__(path, list(self.files), problems)
 
-    @cached_property
-    def label_map(self) -> dict[int, str]:
-        return _label_map(self.listing)
+    def _name(self, label: int, file: str) -> str:
+        """For records that have only numbers: from the label map beside them, or else any."""
+        if file not in self.label_maps:
+            found = self.listing.ending(".pbtxt")
+            found = [f for f in found if os.path.dirname(f) == os.path.dirname(file)] or found
+            first, *others = [_label_map(each) for each in found] or [{}]
+            if any(other != first for other in others):
+                raise FileError(file, f"its classes could be those of {' or '.join(found)}")
+            self.label_maps[file] = first
+        if not self.label_maps[file].get(label):
+            self.problems.note(file, "file(s) have classes with no names, which go by number")
+        return self.label_maps[file].get(label) or str(label)
 
     def annotations(self, split: str) -> Iterator[Annotation]:
         for file in self.files[split]:
@@ -176,14 +182,16 @@ class TFRecordSource(Source):
 
             labels = first("image/object/class/label", "image/object/bbox/label")
             texts = first("image/object/class/text", "image/object/bbox/label_text")
-            names = [" ".join(text.decode().split()) for text in texts]
+            names = [clean_name(text.decode()) for text in texts]
             if not any(names):
-                names = [self.label_map.get(label) or str(label) for label in labels]
+                names = [self._name(label, file) for label in labels]
             flags = (
                 first("image/object/difficult", "image/object/bbox/difficult"),
                 first("image/object/is_crowd", "image/object/group_of"),
             )
             columns = [*map(first, CORNERS), *(flag or [0] * len(names) for flag in flags)]
+            columns.append(first("image/object/area") or [math.nan] * len(names))
+            image_id = next((id_key(text.decode()) for text in first("image/source_id")), None)
             boxes = [Box(*row) for row in zip(names, *columns, strict=True)]
             if not all(math.isfinite(v) and abs(v) <= 2 for box in boxes for v in box[1:5]):
                 raise FileError(source, "its boxes are not in shares of the picture, from 0 to 1")
@@ -191,7 +199,14 @@ class TFRecordSource(Source):
             cause = "needs image/encoded, and as many classes as image/object/bbox/xmin and so on"
             raise FileError(source, cause) from None
         height, width = (next(iter(first(f"image/{side}")), 0) for side in ("height", "width"))
-        return Annotation(source, image, stated_size(height, width), boxes, relative=True)
+        return Annotation(
+            source,
+            image,
+            stated_size(height, width),
+            boxes,
+            True,
+            image_id if isinstance(image_id, int) else None,
+        )
 
 
 def _record(filename: str, annotation: Annotation, numbers: Mapping[str, int]) -> bytes:
@@ -209,7 +224,8 @@ def _record(filename: str, annotation: Annotation, numbers: Mapping[str, int]) -
         floats={
             key: [box[1 + i] / (height if i % 2 else width) for box in boxes]  # type: ignore[operator]
             for i, key in enumerate(CORNERS)
-        },
+        }
+        | {"image/object/area": [box.area for box in boxes]},
         ints={
             "image/height": [height],
             "image/width": [width],
@@ -221,10 +237,10 @@ def _record(filename: str, annotation: Annotation, numbers: Mapping[str, int]) -
 
 
 def write_tfrecord(
-    splits: Mapping[str, Mapping[str, Annotation]], label_names: Sequence[str], out: Path
+    splits: Mapping[str, Mapping[str, Annotation]], classes: Mapping[str, int | str], out: Path
 ) -> None:
     """A file for each split in the Object Detection API's schema, and its label map."""
-    numbers = {name: number for number, name in enumerate(label_names, 1)}
+    numbers = {name: number for number, name in enumerate(classes, 1)}
     for split, pictures in splits.items():
         with (out / f"{split}.tfrecord").open("wb") as file:
             file.writelines(frame(_record(*picture, numbers)) for picture in pictures.items())

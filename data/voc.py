@@ -4,20 +4,22 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
 
-from data.annotations import SWAPPED, Annotation, Box, stated_size
-from data.listing import Listing, parts_of, stem_of
+from data.annotations import SWAPPED, Annotation, Box, rotated, stated_size
+from data.listing import Listing, parts_of, stem_of, telling
 from data.problems import Problems
 from data.source import Source
-from data.splits import group_by_split
+from data.splits import role_of
 from utils.files import read_bytes, read_lines
 from utils.images import copy_image, is_image
+from utils.labels import clean_name
 from utils.messages import FileError, first_line
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -58,16 +60,33 @@ class VOCSource(Source):
         self.xml: dict[str, list[str]] = defaultdict(list)  # by stem
         for file in files:
             self.xml[os.path.basename(file)[:-4]].append(file)
+            if listing.place(file):  # and by folder/stem, as a video's frames are listed
+                self.xml[f"{listing.place(file)[-1]}/{os.path.basename(file)[:-4]}"].append(file)
+        self.folders = listing.by_split(files)
 
-        self.lists = _split_lists(path, listing)
-        # VOC2012 lists its test pictures, but their labels were never published.
-        if "test" in self.lists and not any(map(self._files, read_lines(self.lists["test"]))):
-            problems.note(self.lists.pop("test"), "test list(s) with no labels were passed over")
-        self.folders = group_by_split({file: listing.split_of(file) for file in files})
-        # The devkit also has a list for each class, such as cat_train.
+        self.lists = {name: [file] for name, file in _split_lists(path, listing).items()}
+        for name, (file,) in list(self.lists.items()):
+            lines = read_lines(file)
+            # VOC2012 lists its test pictures, but their labels were never published.
+            if not lines or (name == "test" and not any(map(self._files, lines))):
+                problems.note(file, "split list(s) with no labelled picture were passed over")
+                del self.lists[name]
+        # The devkit also has a list for each class, such as cat_train. Some keep only those.
+        for split in {name.rpartition("_")[2] for name in self.lists} - self.lists.keys():
+            parts = [files[0] for name, files in self.lists.items() if name.endswith(f"_{split}")]
+            if role_of(split) and len(parts) > 1:
+                self.lists[split] = parts
         per_class = tuple(f"_{name}" for name in self.lists)
-        splits = [name for name in self.lists if not name.endswith(per_class)]
+        splits = sorted(name for name in self.lists if not name.endswith(per_class))
         super().__init__(path, splits or list(self.folders), problems)
+
+        lines = [
+            line for split in splits for file in self.lists[split] for line in read_lines(file)
+        ]
+        if splits and (unlisted := sorted(set(files).difference(*map(self._files, lines)))):
+            problems.note(
+                unlisted[0], "XML file(s), this the first, are in no split", len(unlisted)
+            )
 
     def own_split(self, split: str) -> str | None:
         return split if split in self.lists else super().own_split(split)
@@ -91,26 +110,29 @@ class VOCSource(Source):
     def _files(self, line: str) -> list[str]:
         """For a line of a split list, which may have the devkit's second column, or be a path."""
         entry = line if line in self.xml else re.sub(r"\s+(-1|0|1)$", "", line)
-        found = self.xml.get(entry) or self.xml.get(stem_of(entry).removesuffix(".xml"), [])
+        *folders, name = parts_of(entry) or [""]
+        stem = name if name in self.xml else stem_of(name).removesuffix(".xml")
+        place = telling(folders)
+        found = (place and self.xml.get(f"{place[-1]}/{stem}")) or self.xml.get(stem, [])
         if len(found) > 1:
-            place = self.listing.place(os.path.join(self.listing.root, *parts_of(entry)))
             found = [f for f in found if self.listing.place(f)[-len(place) :] == place] or found
         return found
 
-    def _listed(self, split_list: str) -> list[str]:
+    def _listed(self, split_lists: list[str]) -> list[str]:
         files = []
-        for line in read_lines(split_list):
-            if len(found := self._files(line)) == 1:
-                files += found
-            else:
-                why = f"could be {found[0]} or {found[1]}" if found else "has no XML file"
-                self.problems.fail(FileError(split_list, f"lists {line!r}, which {why}"))
+        for split_list in split_lists:
+            for line in read_lines(split_list):
+                if len(found := self._files(line)) == 1:
+                    files += found
+                else:
+                    why = f"could be {found[0]} or {found[1]}" if found else "has no XML file"
+                    self.problems.fail(FileError(split_list, f"lists {line!r}, which {why}"))
         return list(dict.fromkeys(files))
 
     def _annotation(self, source: str, split: str) -> Annotation:
         root = _parse(source)
         # Direct children only, which leaves out a person's parts.
-        given = [_box(item, source) for item in root.iterfind("{*}object")]
+        given = self.problems.each(partial(_box, source), root.iterfind("object"))
         boxes = [_in_continuous_pixels(box) for box in given]
         self.problems.note(source, SWAPPED, sum(_is_swapped(box) for box in given))
         size = stated_size(_text(root, "size", "height"), _text(root, "size", "width"))
@@ -131,7 +153,7 @@ def _split_lists(path: str, listing: Listing) -> dict[str, str]:
     for file in listing.ending(".txt"):
         folder = Path(file).parent
         sets = folder.parent if folder.name.lower() == "main" else folder
-        if sets.name.lower() == "imagesets" and read_lines(file):
+        if sets.name.lower() == "imagesets":
             folders[str(sets.parent)][Path(file).stem] = file
     if len(folders) > 1:
         raise FileError(
@@ -148,7 +170,10 @@ def _parse(source: str) -> Element:
         root = ElementTree.fromstring(content)
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise FileError(source, f"broken XML: {first_line(error)}") from None
-    if root.tag.rpartition("}")[2].lower() != "annotation":
+    if root.tag.startswith("{"):
+        for element in root.iter():
+            element.tag = element.tag.rpartition("}")[2]
+    if root.tag.lower() != "annotation":
         raise FileError(source, f"not a VOC annotation: it holds <{root.tag}>, not <annotation>")
 
     level = [root]
@@ -158,13 +183,15 @@ def _parse(source: str) -> Element:
     raise FileError(source, f"nested over the limit of {MAX_XML_DEPTH} elements deep")
 
 
-def _text(element: Element, *tags: str) -> str:
-    return " ".join(element.findtext("/".join(f"{{*}}{tag}" for tag in tags), "").split())
+def _text(element: Element, tag: str, inner: str = "") -> str:
+    found = element.find(tag)
+    found = found.find(inner) if inner and found is not None else found
+    return "" if found is None else (found.text or "").strip()
 
 
-def _box(item: Element, source: str) -> Box:
+def _box(source: str, item: Element) -> Box:
     """Still in VOC's pixels."""
-    name, difficult = _text(item, "name"), _text(item, "difficult").lower()
+    name, difficult = clean_name(_text(item, "name")), _text(item, "difficult").lower()
     if not name:
         raise FileError(source, "an object has no <name>")
     if difficult not in FLAGS:
@@ -181,7 +208,9 @@ def _box(item: Element, source: str) -> Box:
             problem = f"is {text!r}, not a number" if text else "is missing"
             raise FileError(source, f"<{tag}> of a {name!r} {problem}")
     x1, y1, x2, y2 = corners
-    return Box(name, x1, y1, x2, y2, FLAGS[difficult])
+    degrees = item.findtext("attributes/attribute[name='rotation']/value", "").strip()
+    box = Box(name, x1, y1, x2, y2, FLAGS[difficult])
+    return rotated(box, float(degrees)) if re.fullmatch(r"-?\d+\.?\d*", degrees) else box
 
 
 def _is_swapped(box: Box) -> bool:
@@ -207,7 +236,7 @@ def write_xml(annotation: Annotation, filename: str, path: Path) -> None:
         SubElement(size, tag).text = f"{side:.0f}"
     for box in annotation.boxes:
         item = SubElement(root, "object")
-        SubElement(item, "name").text = "".join(c for c in box.name if c >= " ")
+        SubElement(item, "name").text = box.name
         SubElement(item, "difficult").text = str(int(box.difficult))
         corners = to_voc_pixels(np.array(box[1:5], float)).round(4)
         # A box of exactly one pixel would read back as a stray click.
@@ -220,7 +249,7 @@ def write_xml(annotation: Annotation, filename: str, path: Path) -> None:
 
 
 def write_voc(
-    splits: Mapping[str, Mapping[str, Annotation]], label_names: Sequence[str], out: Path
+    splits: Mapping[str, Mapping[str, Annotation]], classes: Mapping[str, int | str], out: Path
 ) -> None:
     """The devkit's layout."""
     for name in ("Annotations", "JPEGImages", "ImageSets/Main"):

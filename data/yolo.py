@@ -6,7 +6,8 @@ Classes and splits come from a YAML file, or from classes.txt and the folders' n
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,17 @@ from data.annotations import Annotation, Box
 from data.listing import Listing, parts_of, stem_of
 from data.problems import Problems
 from data.source import Source
-from data.splits import group_by_split, role_of, with_role
+from data.splits import role_of, split_word, with_role
 from utils.files import read_bytes, read_lines, read_text
 from utils.folders import list_files
 from utils.images import copy_image, is_image
-from utils.labels import name_key
+from utils.labels import clean_name, name_key
 from utils.messages import FileError
 
 MAX_YAML_BYTES = 2**20
 MAX_LABEL_BYTES = 8 * 2**20
 EMPTY: tuple[object, ...] = ("", "~", "null", "None", [])
+NO_LABEL = re.compile(r"(classes|labels|readme.*|license|train|val|valid|test)$")
 UNLABELLED = "picture(s) with no label file count as background"
 
 
@@ -55,6 +57,10 @@ def _yaml_names(names: Any, file: str) -> dict[int, str]:
     return {int(number): name for number, name in entries}
 
 
+def _inside(path: str, folder: str) -> bool:
+    return Path(os.path.abspath(path)).is_relative_to(os.path.abspath(folder))
+
+
 def _locate(entry: str, base: str, root: str) -> str | None:
     """A path from a YAML file, which may have been written on another computer.
 
@@ -62,9 +68,12 @@ def _locate(entry: str, base: str, root: str) -> str | None:
     """
     parts, base = parts_of(entry), base.replace("\\", "/")
     written = os.path.join(root, base, entry.replace("\\", "/"))
-    inside = not os.path.relpath(written, root).startswith("..")
-    tails = [parts[start:] for start in range(len(parts)) if start == 0 or len(parts) - start > 1]
-    candidates = [written] * inside + [os.path.join(root, *parts), written]
+    tails = [
+        parts[start:]
+        for start in range(len(parts))
+        if len(parts) - start > 1 or (split_word(parts[-1]) and not is_image(parts[-1]))
+    ]
+    candidates = [written] * _inside(written, root) + [os.path.join(root, *parts), written]
     candidates += [os.path.join(root, *tail) for tail in tails]
     candidates += [
         os.path.join(root, above, *parts_of(base)[-1:], *parts) for above in ("", "..", "datasets")
@@ -80,7 +89,7 @@ class YOLOSource(Source):
         def has_names(file: str) -> bool:
             with open(file, "rb") as raw:
                 head = raw.read(MAX_YAML_BYTES).replace(b"\0", b"")
-            return bool(re.search(rb"(?m)^\W*names\W*:", head))
+            return bool(re.search(rb"(^|[\r\n{,])\W{0,9}names\W{0,9}:", head))
 
         lists = listing.ending("classes.txt", ".names", "_darknet.labels")
         return [file for file in listing.ending(".yaml", ".yml") if has_names(file)] or lists
@@ -98,10 +107,11 @@ class YOLOSource(Source):
             names = _names_file(files[0])
             if other := next((file for file in files if _names_file(file) != names), None):
                 raise FileError(other, f"lists other classes than {files[0]}")
-        self.names = {number: " ".join(name.split()) for number, name in sorted(names.items())}
-        self.pictures = self.pictures or group_by_split(
-            {picture: listing.split_of(picture) for picture in listing.pictures}
-        )
+        self.names = {n: clean_name(name) for n, name in sorted(names.items()) if clean_name(name)}
+        if not self.names:
+            raise FileError(files[0], "names no classes")
+        self.pictures = self.pictures or _listed_splits(listing, problems)
+        self.pictures = self.pictures or listing.by_split(listing.pictures)
         if not self.pictures:
             raise FileError(files[0], "has no pictures beside it, and names none that exist")
         self.labels = listing.near(".txt")
@@ -113,14 +123,26 @@ class YOLOSource(Source):
         return tuple(dict.fromkeys(spellings[name_key(name)] for name in self.names.values()))
 
     def annotations(self, split: str) -> Iterator[Annotation]:
-        for picture in self.pictures[split]:
+        sources = [self._label_file(picture) for picture in self.pictures[split]]
+        for picture, source in zip(self.pictures[split], sources, strict=True):
             with self.problems.collecting():
-                source = self._label_file(picture)
                 if not source:
                     self.problems.note(picture, UNLABELLED)
-                rows = read_text(source, MAX_LABEL_BYTES).splitlines() if source else []
-                boxes = [self._box(row, n, source) for n, row in enumerate(rows, 1) if row.strip()]
+                lines = read_text(source, MAX_LABEL_BYTES).splitlines() if source else []
+                rows = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+                boxes = self.problems.each(partial(self._box, source), rows)
                 yield Annotation(source or picture, picture, None, boxes, relative=True)
+
+        folders = {
+            os.path.abspath(f) for f in {os.path.dirname(source) for source in sources if source}
+        }
+        pictured = set(map(self.listing.key, self.listing.pictures))
+        for key, (file, *_) in self.labels.items():
+            is_label = os.path.abspath(os.path.dirname(file)) in folders and not NO_LABEL.match(
+                key[-1]
+            )
+            if is_label and key not in pictured:
+                self.problems.note(file, "label file(s) with no picture were passed over")
 
     def _label_file(self, picture: str) -> str:
         beside = picture.rpartition(".")[0] + ".txt"
@@ -129,14 +151,17 @@ class YOLOSource(Source):
         candidates = (usual, beside, *self.labels.get(self.listing.key(picture), ()))
         return next(filter(os.path.isfile, candidates), "")
 
-    def _box(self, row: str, line: int, source: str) -> Box:
+    def _box(self, source: str, numbered: tuple[int, str]) -> Box:
+        line, row = numbered
         try:
             number, *values = map(float, row.split())
         except ValueError:
             raise FileError(source, f"line {line} is not all numbers: {row[:60]!r}") from None
         if number not in self.names:
-            known = f"the classes are {min(self.names, default=0)} to {max(self.names, default=0)}"
-            raise FileError(source, f"line {line} has class {number:g}, but {known}")
+            cause = (
+                f"line {line} has class {number:g}, which has no name among the {len(self.names)}"
+            )
+            raise FileError(source, cause)
 
         if len(values) == 4 or (self.keypoints and len(values) > 4):
             x, y, width, height = values = values[:4]
@@ -150,10 +175,27 @@ class YOLOSource(Source):
         return Box(self.names[int(number)], *corners)
 
 
+def _listed_splits(listing: Listing, problems: Problems) -> dict[str, list[str]]:
+    """darknet's: train.txt and its like, with a picture's path on each line."""
+    lists = [
+        file for file in listing.ending(".txt") if split_word(Path(file).stem) == Path(file).stem
+    ]
+    lists = [file for file in lists if any(map(is_image, read_lines(file)[:1]))]
+    settings = {Path(file).stem: os.path.relpath(file, listing.root) for file in lists}
+    return _yaml_splits(settings, os.path.join(listing.root, "train.txt"), problems)
+
+
 def _yaml_splits(settings: dict[str, Any], file: str, problems: Problems) -> dict[str, list[str]]:
     root, base = os.path.dirname(file) or ".", settings.get("path")
     base = base if isinstance(base, str) and base not in EMPTY else ""
     splits: dict[str, list[str]] = {}
+    entries: dict[str, list[str]] = {}
+    train = settings.get("train")
+    train_is_inside = (
+        isinstance(train, str)
+        and train.startswith("..")
+        and _inside(_locate(train, base, root) or "..", root)
+    )
     for split, value in settings.items():
         if value in EMPTY or not (role_of(split) or value == f"images/{split}"):
             continue
@@ -164,6 +206,10 @@ def _yaml_splits(settings: dict[str, Any], file: str, problems: Problems) -> dic
             if not isinstance(entry, str):
                 raise FileError(file, f"`{split}` must be a path or a list of paths")
             found = _locate(entry, base, root)
+            if found and (entries.setdefault(found, parts_of(entry)) != parts_of(entry)):
+                found = None  # a guess has landed on another split's folder
+            if found and entry.startswith("..") and train_is_inside and not _inside(found, root):
+                found = None  # Roboflow's ../ means the export itself, and not its neighbours
             if not found and role_of(split) == "train":
                 raise FileError(file, f"`{split}` is {entry}, which is not there")
             if not found:  # Roboflow names all three splits, whether or not it made them
@@ -187,10 +233,10 @@ def _row(box: Box, number: int, height: float, width: float) -> str:
 
 
 def write_yolo(
-    splits: Mapping[str, Mapping[str, Annotation]], label_names: Sequence[str], out: Path
+    splits: Mapping[str, Mapping[str, Annotation]], classes: Mapping[str, int | str], out: Path
 ) -> None:
     """Ultralytics' layout. Its keys for splits are train, val and test, and others are kept."""
-    numbers = {name: number for number, name in enumerate(label_names)}
+    numbers = {name: number for number, name in enumerate(classes)}
     for split, pictures in splits.items():
         for kind in ("images", "labels"):
             (out / kind / split).mkdir(parents=True)
@@ -203,6 +249,6 @@ def write_yolo(
     for role in ("train", "val", "test"):
         if own := with_role(splits, role):
             settings[role] = f"images/{own}"
-    settings["names"] = dict(enumerate(label_names))
+    settings["names"] = dict(enumerate(classes))
     text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     (out / "data.yaml").write_text(text, encoding="utf-8")

@@ -180,3 +180,14 @@ def test_names_in_the_data_neither_escape_nor_clash(frcnn, tmp_path, target):
         "test": {"x": [("../../dog", 10, 15, 40, 45)]},
         "train": {"x-2": [("../../dog", 10, 15, 50, 45)]},
     }
+
+
+def test_coco_keeps_its_ids_and_nothing_is_written_beside_a_named_file(frcnn, tmp_path):
+    write("d/a.json", coco().replace('id": 5', f'id": {2**70}'))
+    write_noise(tmp_path / "d/images/x.jpg")
+    assert (
+        "inside the data's" in frcnn("convert", "--data=d/a.json", "--to=coco", "--out=d/new").err
+    )
+    assert frcnn("convert", "--data=d/a.json", "--to=coco", "--out=new").code == 0
+    (entry,) = json.loads(Path("new/annotations/instances_all.json").read_text())["annotations"]
+    assert (entry["image_id"], entry["category_id"]) == (str(2**70), 7)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import shared, small_model
+from helpers import shared, small_model, voc_xml, write_voc
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -109,3 +109,14 @@ def test_written_detections_score_as_the_model_does(frcnn, tiny_data):
     for name in ("detections.json", "coco-results.json", "voc-results"):
         scores = json.loads(frcnn(*common, f"--detections=out/{name}").out)
         assert scores["ap"] == pytest.approx(expected["ap"], abs=1e-6)
+
+
+def test_numbered_pictures_are_their_own_coco_ids(frcnn, tmp_path):
+    xml = {str(n): voc_xml([("dog", 1 + 6 * n, 1, 6 + 6 * n, 9)]) for n in (1, 2, 10)}
+    write_voc(tmp_path / "d", xml, {"test": xml})
+    found = [
+        {"image_id": n, "category_id": 1, "bbox": [6 * n, 0, 6, 9], "score": 1} for n in (1, 2, 10)
+    ]
+    Path("found.json").write_text(json.dumps(found))
+    _, out, err = frcnn("eval", "--data=d", "--detections=found.json", "--json")
+    assert (json.loads(out)["map"], err) == (1, "")

@@ -61,6 +61,7 @@ def test_coco_layouts(tmp_path, labels, picture, name, data, split):
     [
         coco().encode("utf-8-sig"),
         coco().encode("utf-16"),
+        coco(categories=[(7, " dog\0")]),
         coco(image_id="5", category_id=7.0, bbox=["10", "15", "40.0", "30"], iscrowd=False),
         coco(bbox=[50, 45, -40, -30], segmentation={"counts": "abc"}, area=None),
         coco(categories=[(0, "dog"), (90, "cat")], category_id=0),
@@ -93,18 +94,19 @@ def test_a_missing_picture_is_not_taken_from_another_split(tmp_path):
     [
         (coco()[:-30], "broken JSON"),
         (coco(category_id=3), "x.jpg: category_id 3 has no name"),
+        (coco(categories=[(7, None)]), "category_id 7 has no name"),
         (coco(bbox=[1, 2, 3]), "bbox of four numbers"),
         (coco(bbox=[1, 2, 3, float("nan")]), "bbox of four numbers"),
         (coco(categories=[(7, "a"), (7, "b")]), "the same id"),
         ('{"categories": []}', "'images' is missing"),
         ('{"categories": ' + "[" * 200_000, "nested too deeply"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_bad_coco_names_the_file_and_the_cause(content, cause):
     write("a.json", content)
     with pytest.raises(UserError, match=rf"a\.json: .*{cause}"):
-        contents(".")
+        contents("a.json")
 
 
 @pytest.mark.parametrize(
@@ -152,7 +154,7 @@ def test_yolo_rows_and_classes_txt(tmp_path, rows, pictures, labels):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ("2 0.5 0.5 0.1 0.1", "class 2, but the classes are 0 to 1"),
+        ("2 0.5 0.5 0.1 0.1", "class 2, which has no name"),
         ("1 30 30 40 30", "not in shares"),
         ("1 0,5 0,5 0,1 0,1", "not all numbers"),
         ("1 0.5 0.5 0.1 0.1 0.9", "6 numbers"),
@@ -247,3 +249,92 @@ def test_input_past_the_limits_is_refused_unread(tmp_path):
     refused("over the limit of 256,000,000 pixels")
     (tmp_path / ("d/" * 15)).mkdir(parents=True)
     refused("12 folders deep")
+
+
+@pytest.mark.parametrize(
+    ("name", "present"),
+    [("cam1/x.jpg", ["cam1/y.jpg", "cam2/x.jpg"]), ("x.jpg", ["images/y.jpg", "masks/x.png"])],
+)
+def test_a_namesake_never_stands_in_for_a_missing_picture(tmp_path, name, present):
+    write("a.json", coco(name))
+    for picture in present:
+        write_noise(tmp_path / picture)
+    with pytest.raises(UserError, match="No such file"):
+        Sources(".").for_training()
+
+
+def test_official_coco_is_not_paired_with_its_masks(tmp_path):
+    write("annotations/instances_val2017.json", coco())
+    write_noise(tmp_path / "val2017/x.jpg")
+    write_noise(tmp_path / "annotations/panoptic_val2017/x.png", (20, 20))
+    assert contents("annotations/instances_val2017.json") == {"val2017": {"x": [DOG]}}
+
+
+@pytest.mark.parametrize(
+    ("files", "splits"),
+    [
+        (["train.json", "dev.json"], ["dev", "train"]),
+        (["batch1.json", "batch2.json"], ["all"]),
+        (["trainset/a.json", "testset/a.json"], ["testset", "trainset"]),
+        (["train/test-strips.json", "valid/test-strips.json"], ["train", "valid"]),
+        (["training_demo/train/a.json", "training_demo/test/a.json"], ["test", "train"]),
+        (["instances_train.json", "val.json", "captions_val.json"], ["train", "val"]),
+        (["cat/a.json", "train/a.json"], ["all"]),
+    ],
+)
+def test_splits_from_names(files, splits):
+    for file in files:
+        write(file, coco())
+    assert Sources(".").splits == splits
+
+
+def test_darknet_lists_and_label_studios_notes(tmp_path, caplog):
+    write("obj.names", "cat\ndog")
+    write("notes.json", '{"categories": [], "info": {}}')
+    write("obj/lost.txt", ROW)
+    for split, name in (("train", "a"), ("test", "b")):
+        write(f"{split}.txt", f"data/obj/{name}.jpg")
+        write(f"obj/{name}.txt", ROW)
+        write_noise(tmp_path / f"obj/{name}.jpg")
+    assert contents(".") == {"train": {"a": [DOG]}, "test": {"b": [DOG]}}
+    assert "no picture were passed over: ./obj/lost.txt" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        "train: ../train/images\ntest: ../test/images",
+        "train: /day/train/images\nval: /night/train/images",
+        "train: /content/mine/train",
+    ],
+)
+def test_a_yolo_path_never_lands_on_other_data(tmp_path, paths):
+    write("mine/data.yaml", f"{paths}\nnames: [dog]")
+    for picture in ("mine/train/images/a.jpg", "test/images/b.jpg"):
+        write_noise(tmp_path / picture)
+    assert contents("mine") == {"train": {"a": []}}
+
+
+def test_a_rotated_box_becomes_the_box_around_it(tmp_path):
+    write("coco/a.json", coco(attributes={"rotation": 90}))
+    turn = (
+        "<attributes><attribute><name>rotation</name><value>90.0</value></attribute></attributes>"
+    )
+    write_voc(tmp_path / "voc", {"x": voc_xml([("dog", 11, 16, 50, 45, turn)])}, {})
+    assert contents("coco") == contents("voc") == {"all": {"x": [("dog", 15, 10, 45, 50)]}}
+
+
+def test_two_label_maps_are_not_guessed_between(tmp_path):
+    write("d/a-00000-of-00001", record(tmp_path, [], {}, {"image/object/class/label": [1]}))
+    for name in ("cat", "person"):
+        write(f"d/{name}.pbtxt", f"item {{ id: 1 name: '{name}' }}")
+    with pytest.raises(UserError, match=r"cat\.pbtxt or .*person\.pbtxt"):
+        contents("d")
+
+
+def test_lists_for_single_classes_alone_and_whatever_is_left_out(tmp_path, caplog):
+    lists = {"cat_train": ["a 1", "b -1"], "dog_train": "c", "val": "d", "extra": "e"}
+    write_voc(tmp_path, dict.fromkeys("abcdef", voc_xml()), lists)
+    assert len(Sources(".").for_training().train) == 3
+    assert "'extra', has no role" in caplog.text
+    assert "are in no split: ./Annotations/f.xml" in caplog.text

@@ -1,6 +1,7 @@
 """What only a real GPU can show."""
 
 import copy
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -8,10 +9,10 @@ from dataclasses import replace
 import pytest
 import torch
 import torchvision
-from helpers import needs_gpu, random_batch, random_boxes, random_sample, small_model
+from helpers import ROOT, needs_gpu, random_batch, random_boxes, random_sample, small_model
 
 from config import Recipe
-from model import matching
+from model import load_model, matching
 from model.ops import cuda
 from model.ops.graphs import detection_replayer
 from model.ops.nms import batched_nms
@@ -180,3 +181,14 @@ def test_predictions_follow_a_change_to_the_model(change):
     (after,), (expected,) = model.predict(image, 0.05), copy.deepcopy(model).predict(image, 0.05)
     torch.testing.assert_close(after, expected, atol=0, rtol=0)
     assert not torch.equal(after.scores, before.scores)
+
+
+def test_training_needs_no_more_than_a_bare_gpu_machine_has(tiny_data):
+    absent = ["fire", "visdom", "plotly", "imagesize", "google_crc32c", "faster_coco_eval"]
+    code = (
+        f"import sys; sys.path[0] = {str(ROOT)!r}; sys.modules.update(dict.fromkeys({absent}));"
+        f"import train; train.train(data={str(tiny_data)!r}, model='demo', min_size=48, epoch=1,"
+        "pretrained=False, visdom=False, out='run')"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert load_model("run/best.pt").config.min_size == 48

@@ -1,13 +1,16 @@
 """Listing the files under a user's folder."""
 
 import os
+import re
 
 from utils.messages import FileError
 
 MAX_DEPTH = 12
 MAX_FILES = 10_000_000
-# VOC's masks are pictures with the same names as its photographs.
-SKIPPED_FOLDERS = {"__macosx", "segmentationclass", "segmentationobject"}
+# VOC's and COCO's masks are pictures with the same names as the photographs.
+SKIPPED = re.compile(
+    r"\.|__macosx$|segmentation(class|object)\w*$|(panoptic|stuff)_\w+\d{4}\w*$", re.I
+)
 
 
 def _walk(folder: str, above: frozenset[str], found: list[str]) -> None:
@@ -17,7 +20,7 @@ def _walk(folder: str, above: frozenset[str], found: list[str]) -> None:
         limit = f"{MAX_DEPTH} folders deep" if len(above) > MAX_DEPTH else f"{MAX_FILES:,} files"
         raise FileError(folder, f"over the limit of {limit}; name a folder further down")
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith(".") or entry.name.lower() in SKIPPED_FOLDERS:
+        if SKIPPED.match(entry.name):
             continue
         if not entry.is_dir():
             found.append(entry.path)

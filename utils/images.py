@@ -5,7 +5,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -49,7 +49,7 @@ ImageFile = str | Embedded
 
 def is_image(path: str) -> bool:
     """By name alone. Hidden files, such as macOS's `._photo.jpg`, are no pictures."""
-    return path.lower().endswith(IMAGE_SUFFIXES) and not os.path.basename(path).startswith(".")
+    return path.lower().endswith(IMAGE_SUFFIXES) and path[path.rfind(os.sep) + 1] != "."
 
 
 def exists(image: ImageFile) -> bool:
@@ -92,10 +92,11 @@ def _orientation(image: Image.Image) -> int:
     return orientation if orientation in UPRIGHT else 1
 
 
-def to_rgb(image: Image.Image) -> np.ndarray:
+def to_rgb(image: Image.Image, orientation: int | None = None) -> np.ndarray:
     """uint8 `[H, W, 3]`."""
     # Pillow turns a TIFF by itself. Its exif_transpose fails on any other tag of a wrong type.
-    if image.format != "TIFF" and (turn := UPRIGHT.get(_orientation(image))) is not None:
+    turn = UPRIGHT.get(orientation or _orientation(image))
+    if turn is not None and image.format != "TIFF":
         image = image.transpose(turn)
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
@@ -108,11 +109,21 @@ def to_rgb(image: Image.Image) -> np.ndarray:
 def read_image(path: ImageFile) -> np.ndarray:
     """uint8 `[H, W, 3]`."""
     with open_image(path) as image:
-        return to_rgb(image)
+        return to_rgb(image, read_header(path)[2])  # the one that placed its boxes
 
 
 def read_header(path: ImageFile) -> tuple[int, int, int]:
     """The height and width of the upright picture, and the file's EXIF orientation (1 to 8)."""
+    # Indexing is mostly this call, and on a JPEG imagesize takes under half of Pillow's time.
+    with suppress(ImportError, OSError, ValueError), open_bytes(path) as file:
+        if file.read(2) == b"\xff\xd8":
+            import imagesize
+
+            file.seek(0)
+            info = imagesize.get_info(file, dpi=False, colors=False, channels=False)
+            if min(info.height, info.width) > 0:
+                return info.height, info.width, info.rotation if info.rotation in UPRIGHT else 1
+
     with open_image(path) as image:
         orientation = _orientation(image)
         # Pillow turns a TIFF's size as it opens the file, and other formats' only when asked.

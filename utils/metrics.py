@@ -47,23 +47,19 @@ class Scores(NamedTuple):
 
 
 def voc_scores(found: Found, truth: Truth, label_names: Sequence[str], metric: str) -> Scores:
-    best_first = np.argsort(-found.scores, kind="stable")
-    found = Found(*(column[best_first] for column in found))
+    matches = _best_matches(found, truth, len(label_names))
+    # A detection of a difficult box is neither right nor wrong.
+    counted = (matches < 0) | ~truth.difficult[matches]
     n_objects = np.bincount(truth.labels[~truth.difficult], minlength=len(label_names)).tolist()
 
-    # The best detection of a box is right and any later one is wrong. On a difficult box,
-    # none of them counts.
-    matches = _best_matches(found, truth, len(label_names))
-    right = np.zeros(len(matches), bool)
-    right[np.unique(matches, return_index=True)[1]] = True
-    right &= matches >= 0
-    counts = (matches < 0) | ~truth.difficult[matches]
-
-    ap = {
-        name: average_precision(right[counts & (found.labels == label)], n_objects[label], metric)
-        for label, name in enumerate(label_names)
-        if n_objects[label]
-    }
+    ap = {}
+    for label in np.flatnonzero(n_objects).tolist():
+        rows = np.flatnonzero(counted & (found.labels == label))
+        ranked = matches[rows[np.argsort(-found.scores[rows], kind="stable")]]
+        # The best detection of a box is right, and any later one is wrong.
+        hits, right = np.flatnonzero(ranked >= 0), np.zeros(len(rows), bool)
+        right[hits[np.unique(ranked[hits], return_index=True)[1]]] = True
+        ap[label_names[label]] = average_precision(right, n_objects[label], metric)
     return Scores(float(np.mean(list(ap.values()))), metric, ap)
 
 
@@ -90,9 +86,10 @@ def _best_matches(found: Found, truth: Truth, n_classes: int) -> np.ndarray:
 
 def _overlaps(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Row by row: the IoU, and the share of `a` that is inside `b`."""
-    a, b = a.astype(np.float64), b.astype(np.float64)
-    shared = (np.minimum(a[:, 2:], b[:, 2:]) - np.maximum(a[:, :2], b[:, :2])).clip(0).prod(1)
-    area_a, area_b = ((boxes[:, 2:] - boxes[:, :2]).clip(0).prod(1) for boxes in (a, b))
+    (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = (x.T.astype(np.float64, "C") for x in (a, b))
+    width = (np.minimum(ax2, bx2) - np.maximum(ax1, bx1)).clip(0)
+    shared = width * (np.minimum(ay2, by2) - np.maximum(ay1, by1)).clip(0)
+    area_a, area_b = (ax2 - ax1).clip(0) * (ay2 - ay1).clip(0), (bx2 - bx1) * (by2 - by1)
     return shared / (area_a + area_b - shared), shared / area_a.clip(1e-12)
 
 
