@@ -15,7 +15,7 @@ from data.listing import Listing, parts_of
 from data.problems import Problems
 from data.source import Source
 from data.splits import split_word
-from utils.files import read_json
+from utils.files import MAX_FILE_BYTES, read_json
 from utils.images import copy_image
 from utils.labels import clean_name
 from utils.messages import FileError
@@ -27,8 +27,9 @@ MISSHAPEN = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 
 def _speaks_of_images(file: str) -> bool:
     """Without parsing it, so that a damaged file still counts, and is reported."""
-    if not os.path.getsize(file):
-        return "annotations" in os.path.basename(file)
+    size = os.path.getsize(file)
+    if not 0 < size <= MAX_FILE_BYTES:
+        return bool(size) or "annotations" in os.path.basename(file)
     with open(file, "rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as content:
         encoding = "utf-16-le" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
         name, images, *others = (

@@ -236,6 +236,9 @@ def test_input_past_the_limits_is_refused_unread(tmp_path):
     xml = write_voc(tmp_path / "d", {"x": voc_xml()}) / "Annotations/x.xml"
     os.truncate(xml, 2**33)
     refused("over the limit of 8 MB")
+    xml.rename(labels := xml.with_suffix(".json"))
+    refused("over the limit of 2048 MB")
+    labels.unlink()
     xml.write_text("<annotation>" + "<a>" * 5000 + "</a>" * 5000 + "</annotation>")
     refused("nested over the limit")
     xml.write_text('<!DOCTYPE annotation [<!ENTITY a "b">]><annotation>&a;</annotation>')
