@@ -57,6 +57,11 @@ def stated_size(height: object, width: object) -> Size | None:
     return size if all(0 < side < math.inf for side in size) else None
 
 
+def are_shares(values: Iterable[float]) -> bool:
+    """Of a picture's sides, with room for a box that runs past the edge. NaN is none."""
+    return all(abs(value) <= 2 for value in values)
+
+
 def rotated(box: Box, degrees: float) -> Box:
     """The upright box around one that CVAT turned about its centre."""
     if not degrees % 180 or not math.isfinite(degrees):

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import takewhile
 
@@ -49,19 +49,21 @@ class Listing:
 
     def split_of(self, file: str) -> str | None:
         """The split that the nearest of a file's folders names, if any does."""
-        return next(filter(None, map(split_word, reversed(self.place(file)))), None)
+        return _first_split(reversed(self.place(file)))
 
     def by_split(
         self, files: Sequence[str], *by_name: Sequence[str | None]
     ) -> dict[str, list[str]]:
         """Files under the splits that their folders name or, failing that, `by_name` does."""
         places = [self.place(file) for file in files]
-        shared = len(
-            list(takewhile(lambda names: len(set(names)) == 1, zip(*set(places), strict=False)))
+        distinct = set(places)
+        levels = zip(*distinct, strict=False)
+        shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+        outermost = {place: _first_split(place[shared:]) for place in distinct}
+        nearest = {place: _first_split(reversed(place)) for place in distinct}
+        return group_by_split(
+            files, [outermost[p] for p in places], *by_name, [nearest[p] for p in places]
         )
-        words = {p: next(filter(None, map(split_word, p[shared:])), None) for p in set(places)}
-        outermost, nearest = [words[p] for p in places], [self.split_of(file) for file in files]
-        return group_by_split(files, outermost, *by_name, nearest)
 
     def near(self, suffix: str) -> dict[tuple[str, ...], list[str]]:
         """Files of one kind, by their place and stem."""
@@ -125,6 +127,10 @@ class Listing:
 
 def telling(folders: Sequence[str]) -> tuple[str, ...]:
     return tuple(name_key(name) for name in folders if not KIND_FOLDER.fullmatch(name))
+
+
+def _first_split(folders: Iterable[str]) -> str | None:
+    return next(filter(None, map(split_word, folders)), None)
 
 
 def _the_one(pictures: list[str], filename: str, source: str) -> str:

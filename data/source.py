@@ -1,11 +1,9 @@
 """A data set on disk. Each format says which splits it has, and yields their annotations."""
 
-import gc
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar
 
@@ -22,18 +20,6 @@ from utils.messages import FileError
 
 def _is_generic(folder: str) -> bool:
     return bool(KIND_FOLDER.fullmatch(folder) or role_of(folder))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """It would walk a large file's millions of parsed entries again and again, to free nothing."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class Source(ABC):
@@ -99,8 +85,7 @@ class Source(ABC):
             with self.problems.collecting():
                 yield from self.annotations(split)
 
-        with _collector_paused():
-            index = build_index(until_unreadable(), self.problems)
+        index = build_index(until_unreadable(), self.problems)
         for image, times in Counter(index.images[index.spans[:, 0] == 0].tolist()).items():
             self.problems.note(image, "repeated listing(s) of a picture in one split", times - 1)
         return index

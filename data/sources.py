@@ -167,13 +167,10 @@ class Sources:
             return None
         return index or None
 
-    def refuse_to_write_in(self, out: str | Path, flag: str = "--out") -> None:
+    def refuse_to_write_in(self, out: str | Path) -> None:
         if self.holds(out):
-            raise UserError(f"{out} is inside the data's folder; give {flag} a place outside it")
+            raise UserError(f"{out} is inside the data's folder; give --out a place outside it")
 
     def holds(self, path: str | Path) -> bool:
-        return any(
-            Path(path).resolve().is_relative_to(folder)
-            for source in self.all
-            for folder in source.folders_in_use()
-        )
+        folders = (folder for source in self.all for folder in source.folders_in_use())
+        return any(map(Path(path).resolve().is_relative_to, folders))

@@ -16,7 +16,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-from data.annotations import Annotation, Box, id_key, stated_size
+from data.annotations import Annotation, Box, are_shares, id_key, stated_size
 from data.listing import Listing, parts_of
 from data.problems import Problems
 from data.source import Source
@@ -193,7 +193,7 @@ class TFRecordSource(Source):
             columns.append(first("image/object/area") or [math.nan] * len(names))
             image_id = next((id_key(text.decode()) for text in first("image/source_id")), None)
             boxes = [Box(*row) for row in zip(names, *columns, strict=True)]
-            if not all(math.isfinite(v) and abs(v) <= 2 for box in boxes for v in box[1:5]):
+            if not all(are_shares(box[1:5]) for box in boxes):
                 raise FileError(source, "its boxes are not in shares of the picture, from 0 to 1")
         except (message.DecodeError, KeyError, TypeError, ValueError, AttributeError):
             cause = "needs image/encoded, and as many classes as image/object/bbox/xmin and so on"

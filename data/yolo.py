@@ -3,7 +3,6 @@
 Classes and splits come from a YAML file, or from classes.txt and the folders' names.
 """
 
-import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from data.annotations import Annotation, Box
+from data.annotations import Annotation, Box, are_shares
 from data.listing import Listing, parts_of, stem_of
 from data.problems import Problems
 from data.source import Source
@@ -115,6 +114,12 @@ class YOLOSource(Source):
         if not self.pictures:
             raise FileError(files[0], "has no pictures beside it, and names none that exist")
         self.labels = listing.near(".txt")
+        pictured = set(map(listing.key, listing.pictures))
+        self.unpictured = [
+            file
+            for key, (file, *_) in self.labels.items()
+            if key not in pictured and not NO_LABEL.match(key[-1])
+        ]
         self.listing = listing
         super().__init__(path, list(self.pictures), problems)
 
@@ -133,15 +138,9 @@ class YOLOSource(Source):
                 boxes = self.problems.each(partial(self._box, source), rows)
                 yield Annotation(source or picture, picture, None, boxes, relative=True)
 
-        folders = {
-            os.path.abspath(f) for f in {os.path.dirname(source) for source in sources if source}
-        }
-        pictured = set(map(self.listing.key, self.listing.pictures))
-        for key, (file, *_) in self.labels.items():
-            is_label = os.path.abspath(os.path.dirname(file)) in folders and not NO_LABEL.match(
-                key[-1]
-            )
-            if is_label and key not in pictured:
+        folders = set(map(os.path.abspath, {os.path.dirname(s) for s in sources if s}))
+        for file in self.unpictured:
+            if os.path.abspath(os.path.dirname(file)) in folders:
                 self.problems.note(file, "label file(s) with no picture were passed over")
 
     def _label_file(self, picture: str) -> str:
@@ -170,7 +169,7 @@ class YOLOSource(Source):
             corners = (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
         else:
             raise FileError(source, f"line {line} has {len(values) + 1} numbers: no box or polygon")
-        if not all(math.isfinite(value) and abs(value) <= 2 for value in values):
+        if not are_shares(values):
             raise FileError(source, f"line {line} is not in shares of the picture, from 0 to 1")
         return Box(self.names[int(number)], *corners)
 
