@@ -29,10 +29,9 @@ from config import (
 from utils.flags import command, fill, run
 from utils.messages import UserError, first_line, log, show_messages
 from utils.run_folder import RunFolder, check_free
-from utils.settings import check_sizes, room_for_crowds, training_settings
 
 if TYPE_CHECKING:
-    from model.faster_rcnn import FasterRCNN
+    from model.detector import Detector
 
 OUT_OF_MEMORY = re.compile("out of memory|allocate memory|bad_alloc")
 TRAIN_GROUPS: tuple[Any, ...] = (TrainOptions, Scoring, Recipe, ModelConfig, Hardware)
@@ -43,21 +42,25 @@ def train(**flags: Any) -> None:
     """Train a detector, score it, and write the run folder. Defaults are the vgg16 preset's."""
     import torch
 
+    from data.loader import training_transform
     from data.sources import Sources
-    from model.storage import starting_model
+    from model.storage import starting_checkpoint, starting_model
     from trainer import FasterRCNNTrainer, TrainingRun
-    from utils.checkpoint import load_checkpoint
     from utils.dashboard.panes import Dashboard
     from utils.hardware import pick_device
+    from utils.settings import fit_to_data, room_for_crowds, training_settings
 
     check_free(flags.get("out"))
     device = pick_device(fill(Hardware, flags).device)
-    start = load_checkpoint(flags["load_path"]) if flags.get("load_path") else None
-    settings = training_settings(flags, start.config if start else {})
+    start = starting_checkpoint(flags)
+    inherited = start.config if start else {}
+    settings = training_settings(flags, inherited)
+    training_transform(fill(ModelConfig, settings), fill(Recipe, settings))  # checks --augment
     sources = Sources(flags.get("data"))
     data = sources.for_training(flags.get("test_num"))
     sources.refuse_to_write_in(flags.get("out") or "checkpoints")
     settings["metric"] = settings.get("metric") or sources.default_metric
+    settings |= fit_to_data(settings, inherited | flags, len(data.train), data.train.objects())
     settings |= room_for_crowds(settings, flags, data.train.most_boxes())
     options, scoring, recipe, config, hardware = groups = [fill(g, settings) for g in TRAIN_GROUPS]
 
@@ -82,7 +85,8 @@ def eval(**flags: Any) -> None:
     from data.sources import Sources
 
     options, scoring = fill(EvalOptions, flags), fill(Scoring, flags)
-    if not scoring.data or bool(options.detections) == bool(flags.get("load_path")):
+    weights = flags.get("load_path") or flags.get("pretrained")
+    if not scoring.data or bool(options.detections) == bool(weights):
         raise UserError("eval needs --data, and either --load-path or --detections")
     sources = Sources(scoring.data)
     split = sources.for_scoring(options.split, scoring.test_num, decode=not options.detections)
@@ -96,7 +100,7 @@ def eval(**flags: Any) -> None:
         from trainer import detect_split
 
         model, precision = _trained_model(flags), fill(Hardware, flags).precision
-        compare_classes(names := list(model.label_names), index, flags["load_path"])
+        compare_classes(names := list(model.label_names), index, str(weights))
         found = detect_split(model, index, precision, scoring.test_num_workers)
     if options.out:
         write_results(found, names, split, Path(options.out))
@@ -141,7 +145,7 @@ def check(**flags: Any) -> None:
         from model.coverage import anchor_coverage
 
         config = fill(ModelConfig, PRESETS[options.model])
-        report["unmatched_share"], _ = anchor_coverage(config, *pictures.objects())
+        report["unmatched_share"], _ = anchor_coverage(config, pictures.objects())
 
     if "out" in flags:
         sources.refuse_to_write_in(options.out)
@@ -166,16 +170,20 @@ def convert(**flags: Any) -> None:
     write_converted(Sources(options.data), options.to, Path(options.out))
 
 
-def _trained_model(flags: dict[str, Any]) -> "FasterRCNN":
-    from model.storage import load_model
+def _trained_model(flags: dict[str, Any]) -> "Detector":
+    from model.storage import coco_model, load_model
     from utils.hardware import pick_device
+    from utils.settings import check_sizes
 
-    changes = {name: value for name, value in asdict(fill(Inference, flags)).items() if value}
-    if "load_path" not in changes:
-        raise UserError("name the checkpoint with --load-path")
+    changes = {name: x for name, x in asdict(fill(Inference, flags)).items() if x is not None}
+    path, coco = changes.pop("load_path", None), changes.pop("pretrained", None)
+    if bool(path) == bool(coco):
+        raise UserError("name the checkpoint with --load-path, or else pass --pretrained=coco")
+    if path and "model" in changes:
+        raise UserError("a checkpoint says which model it is; leave out --model")
     device = pick_device(fill(Hardware, flags).device)
-    model = load_model(changes.pop("load_path"), device, **changes)
-    check_sizes(changes.get("min_size"), model.config.max_size)
+    model = load_model(path, device, **changes) if path else coco_model(device=device, **changes)
+    check_sizes(changes.get("min_size"), model.config)
     return model
 
 

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +14,14 @@ from tqdm import tqdm
 
 from config import Precision, Recipe, Scoring, TrainOptions
 from data.index import Index
-from data.loader import training_loader
+from data.loader import training_loader, training_transform
 from data.scoring import compare_classes, score_detections
 from data.sources import TrainingData
 from model.coverage import anchor_coverage
-from model.faster_rcnn import FasterRCNN
+from model.detector import Detector
 from model.ops.graphs import Replayer
 from model.storage import save_model
+from utils.averaging import WeightAverage
 from utils.dashboard.panes import Dashboard
 from utils.drawing import contact_sheet, draw_boxes
 from utils.hardware import autocast, pick_dtype, pick_workers
@@ -32,28 +34,30 @@ from utils.preprocess import Picture, to_tensor
 from utils.run_folder import RunFolder
 from utils.structures import BACKGROUND, Batch, LossReport
 
-EVAL_SCORE_THRESH = 0.05
 PROGRESS_SECONDS = 0.5  # reading the losses waits for the GPU, so the bar does so only this often
 SHEET_PICTURES = 6
 MOST_UNMATCHED = 0.05
 
 
 class FasterRCNNTrainer:
-    """`train_step` learns from one batch. Put the model on its device first."""
+    """Trains any detector: `train_step` learns from a batch. Put the model on its device first."""
 
     def __init__(
-        self, model: FasterRCNN, recipe: Recipe = Recipe(), precision: Precision = "auto"
+        self, model: Detector, recipe: Recipe = Recipe(), precision: Precision = "auto"
     ) -> None:
         self.model, self.recipe, self.precision = model.train(), recipe, precision
         self.device = next(model.parameters()).device
         self.dtype = pick_dtype(precision, self.device)
         self.optimizer = make_optimizer(model, recipe)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self.average = WeightAverage(model, recipe.average)
         self.replayer = Replayer()
 
     def train_step(self, batch: Batch) -> LossReport:
         """The model's losses and their sum, `total_loss`, as they were before the update."""
-        return self.replayer(self.model, self._step, batch.to(self.device), *self._rates())
+        report = self.replayer(self.model, self._step, batch.to(self.device), *self._rates())
+        self.average.update()
+        return report
 
     def _rates(self) -> list[object]:
         # A recording follows a rate that is changed in place, but not one that is replaced.
@@ -87,36 +91,56 @@ class TrainingRun:
         self.data, self.options, self.scoring = data, options, scoring
         self.folder, self.dashboard = folder, dashboard
         workers = pick_workers(options.num_workers, trainer.device)
+        self.transform = training_transform(self.model.config, self.recipe)
         self.loader = training_loader(
-            data.train, self.model.config, self.recipe, trainer.device, workers
+            data.train, self.transform, self.recipe, trainer.device, workers
         )
-        self.step = 0
+        self.step, self.best_map, self.best_epoch = 0, -1.0, 0
 
     def fit(self) -> None:
         train, val, test = self.data[:3]
         self._introduce()
-        best_map, best_epoch, scores = -1.0, 0, None
-        for epoch in range(1, self.recipe.epoch + 1):
-            self._train_epoch(epoch)
-            save_model(self.model, self.folder.path / "last.pt", epoch)
-            scores = self._score("val", val, epoch) if val else None
-            # Only validation may choose. With none, the best is the latest.
-            if not scores or scores.map >= best_map:
-                best_map, best_epoch = scores.map if scores else best_map, epoch
-                save_model(self.model, self.folder.path / "best.pt", epoch)
-            if test and (not val or epoch == self.recipe.epoch):
-                scores = self._score("test", test, epoch)
+        with self._feature_cache():
+            for epoch in range(1, self.recipe.epoch + 1):
+                self._train_epoch(epoch)
+                with self.trainer.average.applied():
+                    scores = self._save_and_score(epoch)
+            with self.trainer.average.applied():
+                sheet = self._save_sheet(test or val or train)
 
         if scores:
             log.info(f"last.pt on the {'test' if test else 'validation'} split:\n{scores.table()}")
-        log.info(f"Checkpoints: {self.folder.path / 'best.pt'} (epoch {best_epoch}) and last.pt")
-        log.info(f"See the detections in {self._save_sheet(test or val or train)}")
+        best = f"{self.folder.path / 'best.pt'} (epoch {self.best_epoch})"
+        log.info(f"Checkpoints: {best} and last.pt")
+        log.info(f"See the detections in {sheet}")
+
+    def _feature_cache(self) -> AbstractContextManager[None]:
+        if not self.transform.views or self.recipe.epoch == 1:
+            return nullcontext()
+        scored = (self.data.val or self.data.test or self.data.train.head(0)).head(
+            self.scoring.test_num
+        )
+        views = len(self.data.train) * min(self.transform.views, self.recipe.epoch) + len(scored)
+        return self.model.feature_cache.kept_in(self.folder.path, views)
+
+    def _save_and_score(self, epoch: int) -> Scores | None:
+        val, test, last = self.data.val, self.data.test, epoch == self.recipe.epoch
+        due = last or epoch % self.options.eval_every == 0
+        save_model(self.model, self.folder.path / "last.pt", epoch)
+        scores = self._score("val", val, epoch) if val and due else None
+        # Only validation may choose. Until it has, the best is the latest.
+        if scores.map >= self.best_map if scores else self.best_map < 0:
+            self.best_map, self.best_epoch = scores.map if scores else self.best_map, epoch
+            save_model(self.model, self.folder.path / "best.pt", epoch)
+        if test and (last or (due and not val)):
+            scores = self._score("test", test, epoch)
+        return scores
 
     def _introduce(self) -> None:
         train, val, test, train_name, made = self.data
         hardware = f"{self.trainer.device}, {str(self.trainer.dtype).removeprefix('torch.')}"
-        backbone = self.model.config.backbone
-        log.info(f"Training {backbone} on {train_name}: {len(train)} pictures, {hardware}")
+        name = f"{self.options.model} ({self.model.config.backbone})"
+        log.info(f"Training {name} on {train_name}: {len(train)} pictures, {hardware}")
         if made:
             splits = {"train": train, "val": val, "test": test}
             listed = {role: index.images.tolist() for role, index in splits.items() if index}
@@ -125,11 +149,11 @@ class TrainingRun:
         if not (val or test):
             log.warning("There is no validation or test split, so nothing will be scored")
 
-        unmatched, sizes = anchor_coverage(self.model.config, *train.objects())
+        unmatched, advice = anchor_coverage(self.model.config, train.objects())
         if unmatched > MOST_UNMATCHED:
             log.warning(
                 f"{unmatched:.0%} of the boxes match no anchor, and will be learnt slowly; "
-                f"try --anchor-sizes={sizes}"
+                f"try {advice}"
             )
 
     def _train_epoch(self, epoch: int) -> None:
@@ -203,13 +227,13 @@ def _brief(losses: dict[str, float]) -> str:
 
 
 def detect_split(
-    model: FasterRCNN, index: Index, precision: Precision = "auto", threads: int | None = None
+    model: Detector, index: Index, precision: Precision = "auto", threads: int | None = None
 ) -> Found:
     """Labels are places in the model's `label_names`."""
     threads = pick_workers(threads, next(model.parameters()).device)
     images: Iterable[Picture] = prefetch(to_tensor, index.files(), threads)
     images = tqdm(images, "scoring", len(index), leave=False, unit=" images", mininterval=0.5)
-    results = model.predict(images, EVAL_SCORE_THRESH, precision)
+    results = model.predict(images, model.config.min_score, precision)
 
     pictures = np.repeat(np.arange(len(index)), [len(result.scores) for result in results])
     boxes, labels, scores = (torch.cat(column).numpy() for column in zip(*results, strict=True))
@@ -217,7 +241,7 @@ def detect_split(
 
 
 def evaluate(
-    model: FasterRCNN, index: Index, scoring: Scoring = Scoring(), precision: Precision = "auto"
+    model: Detector, index: Index, scoring: Scoring = Scoring(), precision: Precision = "auto"
 ) -> Scores:
     """Score a model on a split. Their classes are matched by name."""
     index = index.head(scoring.test_num)

@@ -14,7 +14,7 @@ if command -v compute-sanitizer >/dev/null; then
   for tool in memcheck racecheck; do
     # Without the caching allocator, each tensor's bounds are the ones that get checked.
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 \
-      --kernel-name 'regex=^(nms_masks|nms_scan|roi_pool_|roi_unpool_)' \
+      --kernel-name 'regex=^(nms_masks|nms_scan|roi_(un)?(pool|align)_)' \
       "$python" -m pytest -q tests/test_ops.py -k gpu
   done
 else

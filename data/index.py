@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from utils.fitting import Objects
 from utils.images import Embedded, ImageFile
 from utils.labels import match_names
 from utils.messages import FileError
@@ -48,9 +49,9 @@ class Index:
         """The count in the most crowded picture."""
         return int(np.bincount(self.owners, minlength=1).max())
 
-    def objects(self) -> tuple[np.ndarray, np.ndarray]:
-        """The boxes that must be found, and the size of each one's picture."""
-        return self.boxes[~self.difficult], self.sizes[self.owners[~self.difficult]]
+    def objects(self) -> Objects:
+        wanted = ~self.difficult
+        return Objects(self.boxes[wanted], self.labels[wanted], self.sizes[self.owners[wanted]])
 
     def select(self, wanted: np.ndarray) -> "Index":
         """The pictures at which `wanted` is true."""

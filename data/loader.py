@@ -1,7 +1,6 @@
 """Training batches. Order and augmentation depend on the seed alone, not on the workers."""
 
 import math
-import random
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -21,12 +20,16 @@ from utils.structures import IGNORE, Sample, make_batch
 GPU_CANVAS_MULTIPLE = 32
 
 
-class Draw(NamedTuple):
-    """All that a worker needs for one sample, so that no worker holds the index."""
-
+class Labelled(NamedTuple):
     image: ImageFile
     boxes: np.ndarray
     labels: np.ndarray
+
+
+class Draw(NamedTuple):
+    """All that a worker needs for one sample, so that no worker holds the index."""
+
+    pictures: list[Labelled]  # the sample's own, and any that are mixed into it
     seed: int
 
 
@@ -35,16 +38,22 @@ class TrainingSamples(Dataset):
         self.transform = transform
 
     def __getitem__(self, draw: Draw) -> Sample:
-        example = (to_tensor(draw.image), torch.tensor(draw.boxes), torch.tensor(draw.labels))
-        return self.transform(example, random.Random(draw.seed))
+        examples = [
+            (to_tensor(image), torch.tensor(boxes), torch.tensor(labels))
+            for image, boxes, labels in draw.pictures
+        ]
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(draw.seed)
+            return self.transform(*examples)
 
 
 class AspectBatches:
     """Shuffled batches of pictures of like shape, which need little padding."""
 
-    def __init__(self, index: Index, recipe: Recipe) -> None:
-        self.index, self.recipe, self.epoch = index, recipe, 0
-        self.shapes = np.round(2 * np.log2(index.sizes[:, 1] / index.sizes[:, 0]))
+    def __init__(self, index: Index, recipe: Recipe, transform: Transform) -> None:
+        self.index, self.recipe, self.partners, self.epoch = index, recipe, transform.partners, 0
+        aspects = index.sizes[:, 1] / index.sizes[:, 0]
+        self.shapes = np.round(2 * np.log2(aspects)) * (transform.resize == "keep")
         # Such an object, if it were simply left out, would be learnt as background.
         ignored = index.crowd if recipe.use_difficult else index.difficult
         self.labels = np.where(ignored, IGNORE, index.labels)
@@ -64,19 +73,25 @@ class AspectBatches:
             ]
 
     def _draw(self, picture: int, seed: int) -> Draw:
+        others = np.random.default_rng(seed).integers(len(self.index), size=self.partners)
+        return Draw([self._labelled(i) for i in (picture, *others.tolist())], seed)
+
+    def _labelled(self, picture: int) -> Labelled:
         rows = self.index.rows(picture)
-        return Draw(self.index.file(picture), self.index.boxes[rows], self.labels[rows], seed)
+        return Labelled(self.index.file(picture), self.index.boxes[rows], self.labels[rows])
+
+
+def training_transform(config: ModelConfig, recipe: Recipe) -> Transform:
+    return Transform(config.min_size, config.max_size, config.resize, recipe.augment)
 
 
 def training_loader(
-    index: Index, config: ModelConfig, recipe: Recipe, device: torch.device, workers: int
+    index: Index, transform: Transform, recipe: Recipe, device: torch.device, workers: int
 ) -> DataLoader:
-    flips = {"x_flip": recipe.augment != "none", "y_flip": recipe.augment == "flip-both"}
-    transform = Transform(config.min_size, config.max_size, **flips)
     on_gpu = device.type == "cuda"
     return DataLoader(
         TrainingSamples(transform),
-        batch_sampler=AspectBatches(index, recipe),
+        batch_sampler=AspectBatches(index, recipe, transform),
         collate_fn=partial(make_batch, multiple=GPU_CANVAS_MULTIPLE if on_gpu else 1),
         num_workers=workers,
         persistent_workers=workers > 0,

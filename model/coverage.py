@@ -1,27 +1,26 @@
 """Whether a model's anchors suit a data set's boxes."""
 
-import numpy as np
 import torch
 
 from config import ModelConfig
-from model.anchors import Anchors
-from model.backbones import STRIDE
+from model.anchors import pyramid_anchors
+from model.ssd import default_boxes, extra_maps
 from model.targets import AnchorTargetCreator
-from utils.boxes import bbox_area
-from utils.preprocess import resize_scale
+from utils.fitting import Objects, box_sizes, resized_boxes, spread_sizes
+from utils.flags import show_flag
 
 
-def anchor_coverage(config: ModelConfig, boxes: np.ndarray, sizes: np.ndarray) -> tuple[float, str]:
-    """The share of boxes that every anchor would take for background, and sizes that suit them.
-
-    `sizes` are `[M, 2]`, those of the boxes' pictures.
-    """
-    if not len(boxes):
+def anchor_coverage(config: ModelConfig, objects: Objects) -> tuple[float, str]:
+    """The share of boxes that every anchor would take for background, and a flag that would help."""
+    if not len(objects.boxes):
         return 0.0, ""
-    scales = [resize_scale(size, config.min_size, config.max_size) for size in sizes.tolist()]
-    resized = torch.tensor(boxes) * torch.tensor(scales)[:, None]
-    best = Anchors(config.anchor_sizes, config.anchor_ratios, STRIDE).best_iou(resized)
-    unmatched = (best < AnchorTargetCreator.neg_iou_thresh).float().mean().item()
-
-    small, large = np.percentile(bbox_area(resized).sqrt().numpy(), [3, 97]).clip(STRIDE)
-    return unmatched, ",".join(f"{size:.0f}" for size in np.geomspace(small, large, 3))
+    resized = resized_boxes(objects, config)
+    if config.detector == "ssd":
+        anchors = default_boxes(config, [8, 16, *(step for step, _ in extra_maps(config, 16))])
+        advice = "--model=fast" if config.min_size >= 512 else "--model=ssd512 or --model=fast"
+    else:
+        anchors = pyramid_anchors(config, config.strides)
+        better = spread_sizes(box_sizes(resized), len(config.anchor_sizes), config.strides[0])
+        advice = show_flag("anchor_sizes", better)
+    best = anchors.best_iou(torch.from_numpy(resized))
+    return (best < AnchorTargetCreator.neg_iou_thresh).float().mean().item(), advice

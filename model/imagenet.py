@@ -1,15 +1,24 @@
 """Classification networks and their ImageNet weights, through timm."""
 
+import difflib
+import inspect
 import os
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import timm
+import torch
+from timm.models._features import FeatureGetterNet
 
 from utils.messages import UserError, first_line
 
 # True downloads the weights, False leaves them random, and a path reads them from that file.
 Pretrained = bool | str | os.PathLike[str]
+
+# What transformers need to be told before they accept pictures of another size than ImageNet's.
+ANY_SIZE = {"dynamic_img_size": True, "strict_img_size": False, "always_partition": True}
 
 
 def imagenet_network(name: str, pretrained: Pretrained, **options: Any) -> Any:
@@ -36,3 +45,32 @@ def imagenet_network(name: str, pretrained: Pretrained, **options: Any) -> Any:
             f"{pretrained}: not the ImageNet weights of {name.partition('.')[0]}, "
             "as a state dict in torchvision's or timm's naming"
         ) from None
+
+
+@cache
+def map_info(name: str) -> tuple[type, list[dict[str, Any]]]:
+    """A timm model's class, and each of its feature maps' `module`, `reduction` and `num_chs`."""
+    if not timm.is_model(name):
+        close = difflib.get_close_matches(name, timm.list_models(), n=1)
+        hint = f"did you mean {close[0]}?" if close else "timm.list_models() has their names"
+        raise UserError(f"--backbone={name} is no timm model; {hint}")
+    try:
+        with torch.device("meta"):
+            kind = type(timm.create_model(name))
+            return kind, timm.create_model(name, features_only=True).feature_info.info
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"--backbone={name} gives no feature maps: {first_line(error)}") from None
+
+
+def feature_network(name: str, pretrained: Pretrained, taps: Sequence[int]) -> Any:
+    """The model as far as the last of `taps`, which gives those maps for pictures of any size."""
+    kind, maps = map_info(name)
+    accepted = inspect.signature(kind).parameters
+    options = {option: value for option, value in ANY_SIZE.items() if option in accepted}
+    if len({info["reduction"] for info in maps}) > 1:
+        return imagenet_network(name, pretrained, features_only=True, out_indices=taps, **options)
+    # A plain transformer's blocks give unnormalised sums, so they pass through its last norm.
+    whole = imagenet_network(name, pretrained, **options)
+    network = FeatureGetterNet(whole, tuple(taps), norm=True)
+    network.pretrained_cfg = whole.pretrained_cfg
+    return network

@@ -14,10 +14,11 @@ from model.ops.graphs import detection_replayer
 from utils.boxes import clip_bbox, resize_bbox
 from utils.hardware import autocast, pick_dtype
 from utils.preprocess import Picture, resize, to_tensor
+from utils.sizing import scale_between, sizing_of
 from utils.structures import Detections, Sample, make_batch
 
 if TYPE_CHECKING:
-    from model.faster_rcnn import FasterRCNN
+    from model.detector import Detector
 
 
 @contextmanager
@@ -35,7 +36,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def predict_pictures(
-    model: "FasterRCNN", images: Picture | Iterable[Picture], score_thresh: float, precision: str
+    model: "Detector", images: Picture | Iterable[Picture], score_thresh: float, precision: str
 ) -> list[Detections]:
     is_stack = isinstance(images, np.ndarray | Tensor) and images.ndim == 4
     pictures: Any = [images] if isinstance(images, Picture) and not is_stack else images
@@ -47,9 +48,17 @@ def predict_pictures(
 
 
 def _predict(
-    model: "FasterRCNN", image: Tensor, score_thresh: float, dtype: torch.dtype
+    model: "Detector", image: Tensor, score_thresh: float, dtype: torch.dtype
 ) -> Detections:
-    resized, scale = resize(image, model.config.min_size, model.config.max_size)
+    sizing, size = sizing_of(model.config), image.shape[1:]
+    top = left = 0
+    if sizing.mode == "crop":
+        side = min(size)
+        top, left = ((length - side) // 2 for length in size)
+        image = image[:, top : top + side, left : left + side]
+    resized = resize(image, sizing.shape(image.shape[1:]))
+    scale = scale_between(image.shape[1:], resized.shape[1:])
+
     batch = make_batch([Sample(resized, torch.empty(0, 4), torch.empty(0), scale)])
     device, replayer = model.loc_std.device, detection_replayer(model)
     with replayer.lock, autocast(device, dtype):
@@ -59,5 +68,6 @@ def _predict(
 
     real = scores > -math.inf
     boxes = resize_bbox(boxes[real], resized.shape[1:], image.shape[1:])
-    boxes = clip_bbox(boxes[None], torch.tensor([image.shape[1:]]))[0]  # scaling can round outward
+    boxes = boxes + torch.tensor([left, top] * 2)
+    boxes = clip_bbox(boxes[None], torch.tensor([size]))[0]  # scaling can round outward
     return Detections(boxes, labels[real], scores[real])

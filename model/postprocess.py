@@ -2,30 +2,64 @@
 
 import math
 
+import torch
 from torch import Tensor
 
+from config import ModelConfig
 from model.ops.nms import batched_nms
-from utils.boxes import centre_and_extent, clip_bbox, take
+from utils.boxes import bbox_iou, centre_and_extent, clip_bbox, take
 from utils.structures import Detections
+
+SOFT_NMS_SIGMA = 0.5
 
 
 def select_detections(
-    boxes: Tensor, probs: Tensor, sizes: Tensor, score_thresh: float, nms_thresh: float, limit: int
+    boxes: Tensor, probs: Tensor, sizes: Tensor, score_thresh: float, config: ModelConfig
 ) -> Detections:
-    """Threshold, suppress within each class, and keep the best `limit` of each picture.
+    """Threshold, clip, suppress within each class, and keep the best of each picture.
 
-    `boxes` are `[B, R, K, 4]` and `probs` `[B, R, K]`, for the K classes without background.
+    `boxes` are `[B, R, K or 1, 4]` and `probs` `[B, R, K]`, for the K classes without background.
     """
-    batch, n_rois, n_classes = probs.shape
-    # Each class of each picture is a group of its own.
-    boxes = clip_bbox(boxes.transpose(1, 2).flatten(1, 2), sizes).view(-1, n_rois, 4)
-    scores = probs.transpose(1, 2).flatten(0, 1)
+    boxes, scores = boxes.expand(*probs.shape, 4).transpose(1, 2), probs.transpose(1, 2)
+    if config.detector == "ssd":
+        scores, best = scores.topk(min(config.test_candidates, scores.shape[2]))
+        boxes = boxes.gather(2, best[..., None].expand(-1, -1, -1, 4))
+    boxes = clip_bbox(boxes.flatten(1, 2), sizes).view(boxes.shape)
     has_area = centre_and_extent(boxes)[1].amin(-1) > 0
     scores = scores.where((scores > score_thresh) & has_area, -math.inf)
 
-    kept, valid = batched_nms(boxes, scores, nms_thresh, limit)
+    nms_thresh = config.nms_thresh
+    if config.soft_nms:
+        scores, nms_thresh = soften(boxes, scores, config.detections), 1.0
+        scores = scores.where(scores > score_thresh, -math.inf)
+    boxes, scores, labels = best_survivors(boxes, scores, nms_thresh, config.detections)
+    return Detections(boxes, labels, scores)
+
+
+def best_survivors(
+    boxes: Tensor, scores: Tensor, threshold: float, limit: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """NMS within each group of `[B, groups, N, 4]`, then each picture's best `limit` of all groups.
+
+    Returns their boxes, their scores, which are -inf for padding, and their groups.
+    """
+    batch, groups = scores.shape[:2]
+    boxes, scores = boxes.flatten(0, 1), scores.flatten(0, 1)
+    kept, valid = batched_nms(boxes, scores, threshold, limit)
     boxes = take(boxes, kept).view(batch, -1, 4)
     scores = take(scores, kept).where(valid, -math.inf).view(batch, -1)
-
+    if groups == 1:
+        return boxes, scores, torch.zeros_like(kept)
     scores, best = (t[:, :limit] for t in scores.sort(descending=True, stable=True))
-    return Detections(take(boxes, best), best // (boxes.shape[1] // n_classes), scores)
+    return take(boxes, best), scores, best // kept.shape[1]
+
+
+def soften(boxes: Tensor, scores: Tensor, rounds: int) -> Tensor:
+    """Soft-NMS (Bodla et al. 2017): each group's best box in turn lowers the others' scores."""
+    settled = torch.full_like(scores, -math.inf)
+    for _ in range(min(rounds, scores.shape[-1])):
+        score, best = scores.max(-1, keepdim=True)
+        settled = settled.scatter_reduce(-1, best, score, "amax")
+        iou = bbox_iou(boxes.take_along_dim(best[..., None], -2), boxes)[..., 0, :]
+        scores = (scores * torch.exp(-iou.square() / SOFT_NMS_SIGMA)).scatter(-1, best, -math.inf)
+    return settled

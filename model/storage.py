@@ -1,6 +1,6 @@
 """Models to and from checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,61 +8,105 @@ from typing import Any
 import torch
 
 from config import ModelConfig, TrainOptions
-from model.faster_rcnn import FasterRCNN, build_model
-from utils.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from model.build import build_model
+from model.detector import Detector
+from model.foreign import convert, fetch_coco
+from utils.checkpoint import Checkpoint, own_checkpoint, read_weights_file, save_checkpoint
 from utils.labels import match_names
 from utils.messages import UserError, log
 
-PER_CLASS = ("head.score.", "head.cls_loc.")
 
-
-def save_model(model: FasterRCNN, path: str | Path, epoch: int = 0) -> None:
+def save_model(model: Detector, path: str | Path, epoch: int = 0) -> None:
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     save_checkpoint(Checkpoint(asdict(model.config), list(model.label_names), weights, epoch), path)
 
 
-def load_model(path: str | Path, device: str | torch.device = "cpu", **changes: Any) -> FasterRCNN:
+def load_checkpoint(path: str | Path, caffe_pretrain: bool | None = None) -> Checkpoint:
+    """Ours, or another program's. `caffe_pretrain` is for a file that does not record it."""
+    content = read_weights_file(path)
+    checkpoint = own_checkpoint(content, path) or convert(content, path, caffe_pretrain)
+    if checkpoint is None:
+        raise UserError(
+            f"{path}: not a checkpoint of frcnn, simple-faster-rcnn, or torchvision's "
+            "fasterrcnn_resnet50_fpn or ssd300_vgg16; or else a damaged one"
+        )
+    if caffe_pretrain not in (None, checkpoint.config.get("caffe_pretrain")):
+        raise UserError(f"{path}: has other preprocessing; leave out --caffe-pretrain")
+    return checkpoint
+
+
+def load_model(path: str | Path, device: str | torch.device = "cpu", **changes: Any) -> Detector:
     """The model that a checkpoint describes. `changes` replace fields of its ModelConfig."""
-    checkpoint = load_checkpoint(path)
+    return _restore(load_checkpoint(path, changes.get("caffe_pretrain")), path, device, changes)
+
+
+def coco_model(
+    model: str = "resnet50_fpn", device: str | torch.device = "cpu", **changes: Any
+) -> Detector:
+    """torchvision's detector of COCO's classes: `resnet50_fpn` or `ssd300`."""
+    return _restore(fetch_coco(model), model, device, changes)
+
+
+def _restore(
+    checkpoint: Checkpoint, source: str | Path, device: str | torch.device, changes: dict[str, Any]
+) -> Detector:
     try:
         config = ModelConfig(**checkpoint.config | changes)
         with torch.device("meta"):  # shapes alone: the checkpoint has the values
             model = build_model(checkpoint.label_names, config, pretrained=False)
         model.load_state_dict(checkpoint.weights, assign=True)
     except (TypeError, KeyError, RuntimeError):
-        raise UserError(f"{path}: its weights do not fit the model that it describes") from None
-    return model.to(device).eval()
+        raise UserError(f"{source}: its weights do not fit the model that it describes") from None
+    if any(buffer.is_meta for buffer in model.buffers()):  # some backbones compute tables
+        model = build_model(checkpoint.label_names, config, pretrained=False)
+        model.load_state_dict(checkpoint.weights)
+    return model.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+
+
+def starting_checkpoint(flags: Mapping[str, Any]) -> Checkpoint | None:
+    """What `train`'s flags ask to start from."""
+    path, coco = flags.get("load_path"), flags.get("pretrained") == "coco"
+    if path and coco:
+        raise UserError("start from --load-path or from --pretrained=coco, not from both")
+    if coco:
+        return fetch_coco(flags.get("model", "resnet50_fpn"))
+    return load_checkpoint(path, flags.get("caffe_pretrain")) if path else None
 
 
 def starting_model(
     label_names: Sequence[str], config: ModelConfig, options: TrainOptions, start: Checkpoint | None
-) -> FasterRCNN:
+) -> Detector:
     """A model to train, from a checkpoint if there is one, and else from ImageNet."""
-    pretrained = not start and options.pretrained and (options.pretrained_path or True)
+    pretrained = not start and bool(options.pretrained) and (options.pretrained_path or True)
     model = build_model(label_names, config, pretrained)
     if start:
         _inherit_weights(model, start)
     return model
 
 
-def _inherit_weights(model: FasterRCNN, checkpoint: Checkpoint) -> None:
+def _inherit_weights(model: Detector, checkpoint: Checkpoint) -> None:
     """The head keeps the rows of the classes that both know by name."""
     places = match_names(model.label_names, checkpoint.label_names)
     rows = [0, *(row + 1 for row, place in enumerate(places) if place >= 0)]
     old_rows = [0, *(place + 1 for place in places if place >= 0)]
+    n_class, n_old = len(places) + 1, len(checkpoint.label_names) + 1
 
     for name, tensor in model.state_dict().items():
-        old = checkpoint.weights.get(name)
-        if old is not None and name.startswith(PER_CLASS):
-            by_class = tensor.view(len(places) + 1, -1)
-            by_class[rows] = old.reshape(len(checkpoint.label_names) + 1, -1)[old_rows]
-        elif old is not None and old.shape == tensor.shape:
+        old = checkpoint.weights.get(name, torch.empty(0))
+        sets = model.class_layers().get(name.rpartition(".")[0])
+        if sets and old.shape == (len(tensor) // n_class * n_old, *tensor.shape[1:]):
+            by_class = tensor.unflatten(0, (sets, n_class, -1))
+            by_class[:, rows] = old.unflatten(0, (sets, n_old, -1))[:, old_rows]
+        elif not sets and old.shape == tensor.shape:
             tensor.copy_(old)
         else:
             raise UserError(
-                f"the checkpoint has no weights of the right shape for {name}: "
-                "keep its backbone and its number of anchors, or leave out --load-path"
+                f"the checkpoint has no weights of the right shape for {name}: keep its backbone, "
+                "its layers' sizes and its number of anchors, or start without it"
             )
 
-    if new := [name for name, place in zip(model.label_names, places, strict=True) if place < 0]:
+    kept = [name for name, place in zip(model.label_names, places, strict=True) if place >= 0]
+    if kept and tuple(checkpoint.label_names) != model.label_names:
+        log.info(f"Classes that keep the checkpoint's weights: {', '.join(kept)}")
+    if new := [name for name in model.label_names if name not in kept]:
         log.info(f"Classes that the checkpoint lacks start afresh: {', '.join(new)}")

@@ -21,14 +21,20 @@ class Targets(NamedTuple):
     locs: Tensor  # [B, S, 4], offsets to the true box; zero unless the label is a class
 
 
+def target_locs(candidates: Tensor, labels: Tensor, best_box: Tensor, truth: Tensor) -> Tensor:
+    """Each positive candidate's offsets to its true box, and zeros for the others."""
+    return bbox2loc(candidates, take(truth, best_box)).where(labels[..., None] > BACKGROUND, 0)
+
+
 def _sample_targets(
     candidates: Tensor, matches: tuple[Tensor, Tensor], truth: Tensor, count: int, pos_ratio: float
 ) -> Targets:
     labels, best_box = matches
     indices, labels = sample(labels, count, pos_ratio)
     boxes = take(candidates, indices)
-    locs = bbox2loc(boxes, take(truth, take(best_box, indices)))
-    return Targets(indices, boxes, labels, locs.where(labels[..., None] > BACKGROUND, 0))
+    return Targets(
+        indices, boxes, labels, target_locs(boxes, labels, take(best_box, indices), truth)
+    )
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class AnchorTargetCreator:
     pos_iou_thresh: float = 0.7
     neg_iou_thresh: float = 0.3
     pos_ratio: float = 0.5
+    border_anchors: bool = False
 
     def __call__(self, anchors: Tensor, batch: Batch) -> Targets:
         # Anchors that cross the picture's edge do not train (section 3.3). Where that leaves
@@ -47,6 +54,7 @@ class AnchorTargetCreator:
         inside = ((anchors[:, :2] >= 0) & (anchors[:, 2:] <= corner)).all(-1)
         centred = (centre_and_extent(anchors)[0] < corner).all(-1)
         usable = torch.where(inside.any(1, keepdim=True), inside, centred)
+        usable = (anchors[:, :2] < corner).all(-1) if self.border_anchors else usable
 
         anchors = anchors.expand(len(usable), -1, -1)
         matches = match(

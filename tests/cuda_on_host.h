@@ -41,6 +41,23 @@ inline float half_bits_to_float(unsigned short bits) {
   return bits >> 15 ? -size : size;
 }
 
+inline unsigned __float_as_uint(float value) {
+  unsigned bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+// Positive halves rise with their bits, so a search finds the nearest.
+inline unsigned short float_to_half_bits(float value) {
+  if (value != value) return 0x7e00;
+  unsigned short low = 0;
+  for (int bit = 1 << 14; bit; bit >>= 1)
+    if (half_bits_to_float(low | bit) <= fabsf(value)) low |= bit;
+  float middle = (half_bits_to_float(low) + half_bits_to_float(low + 1)) / 2;
+  low += fabsf(value) > middle || (fabsf(value) == middle && low % 2);
+  return low | signbit(value) << 15;
+}
+
 namespace host {
 struct Thread {
   ucontext_t context;

@@ -12,7 +12,7 @@ KERNELS = {
     "nms.cu": ["nms_masks", "nms_scan"],
     "roi.cu": [
         f"{kernel}_{dtype}"
-        for kernel in ("roi_pool", "roi_unpool")
+        for kernel in ("roi_pool", "roi_unpool", "roi_align", "roi_unalign")
         for dtype in ("float32", "float16", "bfloat16")
     ],
 }

@@ -32,6 +32,14 @@ def bbox_iou(a: Tensor, b: Tensor, shared: Tensor | None = None) -> Tensor:
     return shared / union.clamp(min=TINY)
 
 
+def generalized_iou(a: Tensor, b: Tensor) -> Tensor:
+    """Pair by pair: the IoU, less the share of their hull that neither covers (Rezatofighi 2019)."""
+    shared = bbox_intersection(a[..., None, :], b[..., None, :])[..., 0, 0]
+    union = (bbox_area(a) + bbox_area(b) - shared).clamp(min=TINY)
+    hull = bbox_area(torch.cat([a.minimum(b)[..., :2], a.maximum(b)[..., 2:]], -1))
+    return shared / union - 1 + union / hull.clamp(min=TINY)
+
+
 def centre_and_extent(boxes: Tensor) -> tuple[Tensor, Tensor]:
     """(x, y) and (width, height), each `[..., 2]`."""
     extent = boxes[..., 2:] - boxes[..., :2]

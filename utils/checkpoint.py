@@ -1,9 +1,11 @@
 """The checkpoint file: tensors and plain values only, so that loading one never runs code."""
 
+import argparse
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +13,16 @@ from utils.files import atomic_write
 from utils.messages import UserError, first_line
 
 FORMAT_VERSION = 1
+
+# Other programs save their best score as a NumPy scalar, and their flags as a Namespace.
+_SCALAR = np.float64().__reduce__()[0]
+PLAIN: list[Any] = [
+    _SCALAR,
+    (_SCALAR, "numpy.core.multiarray.scalar"),  # its name before NumPy 2
+    np.dtype,
+    *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64")),
+    argparse.Namespace,
+]
 
 
 class Checkpoint(NamedTuple):
@@ -30,23 +42,25 @@ def save_checkpoint(checkpoint: Checkpoint, path: str | Path) -> None:
         raise UserError(f"{path}: cannot save the checkpoint: {first_line(cause)}") from None
 
 
-def load_checkpoint(path: str | Path) -> Checkpoint:
+def read_weights_file(path: str | Path) -> Any:
+    """Whatever `torch.save` wrote there, if that is only tensors and plain values, or else None."""
     if not Path(path).is_file():
         raise UserError(f"{path}: no such checkpoint file; a run folder has best.pt and last.pt")
-    refusal = UserError(f"{path}: not an frcnn checkpoint, or a damaged one")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True)
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(PLAIN):
+            # latin1 reads the bytes of Python 2's NumPy scalars.
+            return torch.load(path, map_location="cpu", weights_only=True, encoding="latin1")
     except PermissionError:
         raise
     except Exception:  # unpickling arbitrary bytes can raise anything
-        raise refusal from None
+        return None
 
+
+def own_checkpoint(content: Any, path: str | Path) -> Checkpoint | None:
+    """The checkpoint in a file's content, if this program wrote it."""
     version = content.get("format_version") if isinstance(content, dict) else None
-    if not isinstance(version, int):
-        raise refusal
-    if version > FORMAT_VERSION:
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(f"{path}: has checkpoint format {version}; upgrade frcnn to read it")
-    if not content.keys() >= set(Checkpoint._fields):
-        raise refusal
+    if not isinstance(version, int) or not content.keys() >= set(Checkpoint._fields):
+        return None
     return Checkpoint(*(content[name] for name in Checkpoint._fields))

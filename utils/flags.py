@@ -46,8 +46,14 @@ def _convert(text: str, kind: Any, limits: Mapping[str, Any]) -> Any:
     """Raises a ValueError that says what was expected."""
     if _required(kind) is not kind:
         return None if text == "None" else _convert(text, _required(kind), limits)
+    if bool in get_args(kind):  # a switch with further positions
+        words = get_args(get_args(kind)[1])
+        if text.lower() not in (*BOOLEANS, *words):
+            raise ValueError(f"True, False or {', '.join(words)}")
+        return BOOLEANS.get(text.lower(), text.lower())
     if get_origin(kind) is tuple:
-        return tuple(_convert(x, get_args(kind)[0], limits) for x in text.strip("()[],").split(","))
+        items = (item.strip(" '") for item in text.strip("()[],").split(","))
+        return tuple(_convert(item, get_args(kind)[0], limits) for item in items)
     if get_origin(kind) is Literal:
         if text.lower() not in get_args(kind):
             raise ValueError(f"one of {', '.join(get_args(kind))}")
@@ -126,8 +132,8 @@ class Command:
             positive = re.sub(r"^no[-_]?", "", name.replace("-", "_"))
             if not equals and positive != name.replace("-", "_") and self._is_switch(positive):
                 name, value = positive, "False"
-            elif not equals and self._field(name).type is bool:
-                value = rest.pop(0) if rest and rest[0].lower() in BOOLEANS else "True"
+            elif not equals and self._is_switch(self._field(name).name):
+                value = rest.pop(0) if rest and rest[0].lower() in (*BOOLEANS, "coco") else "True"
             elif not equals and rest and not rest[0].startswith("--"):
                 value = rest.pop(0)
             self._field(name)
@@ -135,7 +141,8 @@ class Command:
         return quoted
 
     def _is_switch(self, name: str) -> bool:
-        return name in self.fields and self.fields[name].type is bool
+        kind = self.fields[name].type if name in self.fields else None
+        return bool in (kind, *get_args(kind))
 
     def help(self) -> str:
         paths = " PATH..." if self.takes_paths else ""

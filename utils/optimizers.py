@@ -1,5 +1,7 @@
 """The optimiser of a recipe, and its learning rate over time."""
 
+import math
+
 import torch
 from torch import nn
 from torch.optim import SGD, AdamW, Optimizer
@@ -7,22 +9,26 @@ from torch.optim import SGD, AdamW, Optimizer
 from config import Recipe
 
 MOMENTUM = 0.9
-DECAY_AFTER = 10 / 14  # of the run: the paper's tenth epoch of 14
 
 
 def make_optimizer(model: nn.Module, recipe: Recipe) -> Optimizer:
-    """Biases learn at twice the rate, with no weight decay."""
+    """Biases and normalisation scales learn at twice the rate, with no weight decay."""
     trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     device = trained[0][1].device
+    kinds: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for name, parameter in trained:
+        share = recipe.backbone_lr if name.startswith("extractor.") else 1
+        kind = (share, recipe.weight_decay) if parameter.ndim > 1 else (2 * share, 0.0)
+        kinds.setdefault(kind, []).append(parameter)
     groups = [
         {
-            "params": [p for name, p in trained if name.endswith("bias") == is_bias],
+            "params": parameters,
             "weight_decay": decay,
             "lr_factor": factor,
             # A tensor, so that a recorded CUDA graph sees it change.
             "lr": torch.tensor(recipe.lr * factor, device=device),
         }
-        for is_bias, factor, decay in ((False, 1, recipe.weight_decay), (True, 2, 0.0))
+        for (factor, decay), parameters in kinds.items()
     ]
     if recipe.use_adam:
         return AdamW(groups, fused=True, capturable=device.type == "cuda")
@@ -37,7 +43,10 @@ def make_optimizer(model: nn.Module, recipe: Recipe) -> Optimizer:
 def learning_rate(recipe: Recipe, step: int, total_steps: int) -> float:
     """For the step that follows `step` finished ones."""
     rise = min((step + 1) / max(recipe.warmup * total_steps, 1), 1)
-    return recipe.lr * rise * (recipe.lr_decay if step >= round(DECAY_AFTER * total_steps) else 1)
+    if recipe.schedule == "cosine":
+        return recipe.lr * rise * (1 + math.cos(math.pi * step / total_steps)) / 2
+    drops = sum(step >= round(share * total_steps) for share in recipe.lr_steps)
+    return recipe.lr * rise * recipe.lr_decay**drops
 
 
 def set_learning_rate(optimizer: Optimizer, lr: float) -> None:

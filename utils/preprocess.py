@@ -14,6 +14,10 @@ from utils.messages import UserError
 
 Picture = str | os.PathLike | Embedded | Image.Image | np.ndarray | Tensor
 
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# These are RGB means on BGR planes. The published weights learnt it so.
+CAFFE_MEAN, CAFFE_STD = (122.7717 / 255, 115.9465 / 255, 102.9801 / 255), (1 / 255,) * 3
+
 
 def to_tensor(picture: Picture) -> Tensor:
     """uint8 RGB `[3, H, W]` from a path, a PIL image, an array or a tensor.
@@ -51,38 +55,32 @@ def _to_uint8(pixels: Tensor) -> Tensor:
     return values.round().clamp(0, 255).byte()
 
 
-def resize_scale(size: Sequence[float], min_size: int, max_size: int) -> float:
-    """Brings the short side to `min_size`, or the long one to `max_size` if that comes first."""
-    return min(min_size / min(size), max_size / max(size))
-
-
-def resize(image: Tensor, min_size: int, max_size: int) -> tuple[Tensor, float]:
-    size = image.shape[1:]
-    scale = resize_scale(size, min_size, max_size)
-    new_size = tuple(max(round(side * scale), 1) for side in size)
-    if new_size != size:
-        pixels = image[None].contiguous(memory_format=torch.channels_last)
-        image = F.interpolate(pixels, new_size, mode="bilinear", antialias=True)[0]
-    return image, scale
+def resize(image: Tensor, shape: Sequence[int]) -> Tensor:
+    if tuple(shape) == image.shape[1:]:
+        return image
+    pixels = image[None].contiguous(memory_format=torch.channels_last)
+    return F.interpolate(pixels, tuple(shape), mode="bilinear", antialias=True)[0]
 
 
 class Normalize(nn.Module):
-    """uint8 RGB to what the ImageNet weights were trained on, and back. Channels are axis -3."""
+    """uint8 RGB to what the backbone was trained on, and back. Channels are axis -3.
+
+    `mean` and `std` are for pixels from 0 to 1. They are saved with the weights.
+    """
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, caffe: bool = False) -> None:
+    def __init__(
+        self,
+        mean: Sequence[float] = IMAGENET_MEAN,
+        std: Sequence[float] = IMAGENET_STD,
+        bgr: bool = False,
+    ) -> None:
         super().__init__()
-        self.bgr = caffe
-        if caffe:
-            # These are RGB means on BGR planes. The published weights learnt it so.
-            mean, std = [122.7717, 115.9465, 102.9801], [1.0, 1.0, 1.0]
-        else:
-            mean = [255 * value for value in (0.485, 0.456, 0.406)]
-            std = [255 * value for value in (0.229, 0.224, 0.225)]
+        self.bgr = bgr
         for name, values in (("mean", mean), ("std", std)):
-            self.register_buffer(name, torch.tensor(values, device="cpu").view(3, 1, 1), False)
+            self.register_buffer(name, torch.tensor([255 * x for x in values]).view(3, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
         return ((images.flip(-3) if self.bgr else images) - self.mean) / self.std

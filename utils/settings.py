@@ -4,30 +4,51 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from config import ADAM_LR, CAFFE_WEIGHTS, PRESETS, ModelConfig, TrainOptions
+from config import ADAM_LR, CAFFE_WEIGHTS, PRESETS, ModelConfig, Recipe, TrainOptions
+from utils.fitting import Objects, fit_epochs, fit_model
+from utils.flags import fill, show_flag
 from utils.messages import UserError, log
 
 PROPOSALS_PER_BOX = 3
+# What tells the presets apart, and no fitting to the data changes.
+STRUCTURE = ("backbone", "pyramid_width", "head_width", "roi_size", "roi_pooling", "frozen_stride")
 
 
-def _backbone(preset: Mapping[str, Any]) -> str:
-    return preset.get("backbone", ModelConfig.backbone)
+def presets_like(config: Mapping[str, Any]) -> list[str]:
+    """The presets that are nearest to a checkpoint's model."""
+
+    def traits(settings: Mapping[str, Any]) -> list[object]:
+        model = fill(ModelConfig, settings)
+        return [*[model.detector] * 9, len(model.box_scales), *map(vars(model).get, STRUCTURE)]
+
+    distances = {
+        name: sum(a != b for a, b in zip(traits(preset), traits(config), strict=True))
+        for name, preset in PRESETS.items()
+    }
+    return [name for name, distance in distances.items() if distance == min(distances.values())]
 
 
 def training_settings(flags: Mapping[str, Any], inherited: Mapping[str, Any]) -> dict[str, Any]:
     """`inherited` is the model's configuration in the checkpoint that the run starts from."""
-    data, backbone = flags.get("data"), inherited.get("backbone")
-    fitting = [name for name, preset in PRESETS.items() if _backbone(preset) == backbone]
+    data = flags.get("data")
+    fitting = presets_like(inherited) if inherited else []
     model = flags.get("model") or next(iter(fitting), TrainOptions.model if data else "demo")
+    if fitting and model not in fitting:
+        raise UserError(f"the checkpoint is a {fitting[0]} model, not {model}; leave out --model")
     settings = {**PRESETS[model], **inherited, **flags, "model": model}
-    settings["backbone"] = backbone = flags.get("backbone") or _backbone(PRESETS[model])
+    backbone = settings.get("backbone", ModelConfig.backbone)
 
-    if settings.get("use_adam") and "lr" not in settings:
-        settings["lr"] = ADAM_LR
+    # The preset's rate and decay are for the preset's optimiser.
+    if settings.get("use_adam", False) != PRESETS[model].get("use_adam", False):
+        settings["lr"] = flags.get("lr", ADAM_LR if settings["use_adam"] else Recipe.lr)
+        settings["weight_decay"] = flags.get("weight_decay", Recipe.weight_decay)
+    if "schedule" not in flags and flags.keys() & {"lr_steps", "lr_decay"}:
+        settings["schedule"] = "step"
+
     weights = flags.get("caffe_pretrain_path") or flags.get("pretrained_path")
     needs_weights = not inherited and flags.get("pretrained", True)
     if weights and not needs_weights:
-        raise UserError(f"{weights} would not be used beside --load-path or --pretrained=False")
+        raise UserError(f"{weights} would not be used beside --load-path or --pretrained")
     if flags.get("caffe_pretrain_path"):
         settings.setdefault("caffe_pretrain", True)
     if settings.get("caffe_pretrain") and backbone != "vgg16":
@@ -36,24 +57,45 @@ def training_settings(flags: Mapping[str, Any], inherited: Mapping[str, Any]) ->
         settings["pretrained_path"] = weights or CAFFE_WEIGHTS
         if not weights and not os.path.exists(CAFFE_WEIGHTS):
             raise UserError(f"{CAFFE_WEIGHTS}: no such file; name one with --caffe-pretrain-path")
-    check_sizes(flags.get("min_size"), settings.get("max_size", ModelConfig.max_size))
+    if not settings.get("fit") or inherited or "max_size" in flags:
+        check_sizes(flags.get("min_size"), fill(ModelConfig, settings))
 
     if not data:
-        log.info(f"No --data: training a {backbone} Faster R-CNN on the built-in demo pictures")
+        log.info(f"No --data: training the {model} model on the built-in demo pictures")
     return settings
 
 
-def check_sizes(asked_min_size: int | None, max_size: int) -> None:
-    if asked_min_size and asked_min_size > max_size:
-        raise UserError(f"--min-size={asked_min_size} needs a --max-size larger than {max_size}")
+def check_sizes(asked_min_size: int | None, config: ModelConfig) -> None:
+    if asked_min_size and asked_min_size > config.max_size and config.resize == "keep":
+        limit = config.max_size
+        raise UserError(f"--min-size={asked_min_size} needs a --max-size larger than {limit}")
+
+
+def fit_to_data(
+    settings: Mapping[str, Any], fixed: Mapping[str, Any], pictures: int, objects: Objects
+) -> dict[str, Any]:
+    """What `--fit` changes, of all that is not `fixed`."""
+    if not settings.get("fit"):
+        return {}
+    config, changes = fill(ModelConfig, settings), {}
+    if config.detector == "faster_rcnn":
+        changes = fit_model(config, objects, fixed)
+    if "epoch" not in fixed:
+        changes["epoch"] = fit_epochs(pictures)
+    if changes:
+        log.info(f"Fitted to the data: {' '.join(show_flag(*item) for item in changes.items())}")
+    return changes
 
 
 def room_for_crowds(
     settings: Mapping[str, Any], flags: Mapping[str, Any], most_boxes: int
 ) -> dict[str, int]:
-    """Proposal counts that do not cut the most crowded picture short, unless the user set them."""
+    """Caps that do not cut the most crowded picture short, unless the user set them."""
+    proposals = PROPOSALS_PER_BOX * most_boxes
+    needed = dict.fromkeys(("train_proposals", "test_proposals", "detections"), proposals)
+    needed |= dict.fromkeys(("train_candidates", "test_candidates"), 4 * proposals)
     return {
-        name: max(settings.get(name, getattr(ModelConfig, name)), PROPOSALS_PER_BOX * most_boxes)
-        for name in ("train_proposals", "test_proposals")
+        name: max(settings.get(name, getattr(ModelConfig, name)), count)
+        for name, count in needed.items()
         if name not in flags
     }

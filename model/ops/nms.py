@@ -14,17 +14,16 @@ SCAN_THREADS = 512
 
 
 def batched_nms(
-    boxes: Tensor, scores: Tensor, threshold: float, limit: int, candidates: int | None = None
+    boxes: Tensor, scores: Tensor, threshold: float, limit: int
 ) -> tuple[Tensor, Tensor]:
     """Keep each box that no better kept box of its group overlaps by an IoU above `threshold`.
 
     `boxes` are `[groups, N, 4]` and `scores` `[groups, N]`; a score of -inf marks padding.
-    Only the best `candidates` of a group compete, and of equal scores the earlier one wins.
-    Returns the survivors' indices, best first, and which of them are real, both
-    `[groups, min(limit, candidates, N)]`.
+    Of equal scores the earlier one wins. Returns the survivors' indices, best first, and which of
+    them are real, both `[groups, min(limit, N)]`.
     """
     scores = scores.nan_to_num(nan=-math.inf, neginf=-math.inf)
-    scores, order = (t[:, :candidates] for t in scores.sort(descending=True, stable=True))
+    scores, order = scores.sort(descending=True, stable=True)
     ranked = take(boxes.float(), order)
     counts = (scores > -math.inf).sum(1, dtype=torch.int32)
 

@@ -42,7 +42,7 @@ class TransposedLinear(nn.Linear):
         return super().forward(x)
 
 
-def use_fast_cpu_layers(network: nn.Module) -> None:
+def use_fast_layers(network: nn.Module) -> None:
     """Switch the layers that qualify, in place. Parameters and their names stay as they are."""
     for layer in network.modules():
         if type(layer) is nn.Conv2d:
@@ -55,3 +55,4 @@ def use_fast_cpu_layers(network: nn.Module) -> None:
                 layer.__class__ = IndexFreeMaxPool2d
         elif type(layer) is nn.Linear and layer.in_features >= WIDE and layer.bias is not None:
             layer.__class__ = TransposedLinear
+    network.to(memory_format=torch.channels_last)

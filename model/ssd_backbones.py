@@ -1,0 +1,49 @@
+"""The first two of SSD's maps, from VGG16 as in the paper, or from any other backbone."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from config import ModelConfig
+from model.backbones import Backbone, vgg16_layers
+from model.fpn import FeaturePyramid
+from model.imagenet import Pretrained
+
+POOL3, CONV4_3 = 16, 22  # places among VGG16's layers
+
+
+class SSDVGG16(nn.Module):
+    """conv4_3 and fc7 (section 3)."""
+
+    def __init__(self, config: ModelConfig, pretrained: Pretrained) -> None:
+        super().__init__()
+        self.layers, fully_connected = vgg16_layers(config, pretrained)
+        self.layers[POOL3] = nn.MaxPool2d(2, 2, ceil_mode=True)  # 75 cells become 38, not 37
+
+        # fc6 and fc7 become convolutions, with a sample of ImageNet's weights.
+        fc6, fc7 = nn.Conv2d(512, 1024, 3, padding=6, dilation=6), nn.Conv2d(1024, 1024, 1)
+        whole6, whole7 = fully_connected.fc1, fully_connected.fc2
+        fc6.load_state_dict({"weight": whole6.weight[::4, :, ::3, ::3], "bias": whole6.bias[::4]})
+        fc7.load_state_dict({"weight": whole7.weight[::4, ::4], "bias": whole7.bias[::4]})
+        self.layers.extend([nn.MaxPool2d(3, 1, 1), fc6, nn.ReLU(True), fc7, nn.ReLU(True)])
+        self.layers.taps = (CONV4_3, len(self.layers) - 1)
+
+        # conv4_3's values are far larger than the others', so each cell gets a learnt length.
+        self.scale = nn.Parameter(torch.full((512,), 20.0))
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        conv4_3, fc7 = self.layers(images)
+        return [F.normalize(conv4_3.float(), dim=1) * self.scale[:, None, None], fc7]
+
+
+def ssd_vgg16(config: ModelConfig, pretrained: Pretrained) -> Backbone:
+    return Backbone(SSDVGG16(config, pretrained), (512, 1024), (8, 16))
+
+
+def with_pyramid(backbone: Backbone, config: ModelConfig) -> Backbone:
+    pyramid = FeaturePyramid(backbone, config.strides, config.pyramid_width)
+    return backbone._replace(
+        extractor=nn.Sequential(backbone.extractor, pyramid),
+        channels=(config.pyramid_width,) * 2,
+        strides=pyramid.strides,
+    )
