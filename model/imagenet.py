@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import logging
 import os
 from collections.abc import Sequence
 from functools import cache
@@ -19,6 +20,9 @@ Pretrained = bool | str | os.PathLike[str]
 
 # What transformers need to be told before they accept pictures of another size than ImageNet's.
 ANY_SIZE = {"dynamic_img_size": True, "strict_img_size": False, "always_partition": True}
+
+# It warns of the classifier's weights, which a feature extractor has no use for.
+logging.getLogger("timm.models._builder").setLevel(logging.ERROR)
 
 
 def imagenet_network(name: str, pretrained: Pretrained, **options: Any) -> Any:

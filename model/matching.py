@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from utils.boxes import bbox_area, bbox_intersection, bbox_iou
+from utils.boxes import TINY, bbox_area, bbox_intersection, bbox_iou
 from utils.structures import BACKGROUND, IGNORE
 
-MAX_PAIRS = 2**22  # overlaps held at once, so that a crowded picture needs no more memory
+# Overlaps held at once, so that a crowded picture needs no more memory: on a CPU, and on a GPU.
+MAX_PAIRS = (2**20, 2**25)
 
 
 def match(
@@ -30,21 +31,25 @@ def match(
     best_iou = torch.zeros_like(usable, dtype=torch.float32)
     best_box = torch.zeros_like(usable, dtype=torch.int64)
     chosen, shielded = torch.zeros_like(usable), torch.zeros_like(usable)
-    half_area = bbox_area(candidates)[..., None] / 2
+    # Each coordinate lies in a row of its own, so that a CPU works along it in whole vectors.
+    candidates = candidates.mT.contiguous().mT
+    half_area = bbox_area(candidates)[:, None] / 2
 
-    chunk = max(MAX_PAIRS // usable.numel(), 1)
+    chunk = max(MAX_PAIRS[candidates.is_cuda] // usable.numel(), 1)
     for first in range(0, boxes.shape[1], chunk):
         part = slice(first, first + chunk)
-        shared = bbox_intersection(candidates, boxes[:, part])  # [B, N, chunk]
-        iou, kinds = bbox_iou(candidates, boxes[:, part], shared), labels[:, None, part]
-        shielded |= (((iou >= neg_iou) | (shared > half_area)) & (kinds == IGNORE)).any(2)
-        iou = iou.where(usable[:, :, None] & (kinds > BACKGROUND), -1)
+        shared = bbox_intersection(boxes[:, part], candidates)  # [B, chunk, N]
+        iou, kinds = bbox_iou(boxes[:, part], candidates, shared), labels[:, part, None]
+        # Looking first spares a CPU the work, but would make a GPU wait.
+        if candidates.is_cuda or (kinds == IGNORE).any():
+            shielded |= (((iou >= neg_iou) | (shared > half_area)) & (kinds == IGNORE)).any(1)
+        iou = iou * usable[:, None].float() * (kinds > BACKGROUND).float()
 
-        part_iou, part_box = iou.max(2)
+        part_iou, part_box = iou.max(1)
         best_box = torch.where(part_iou > best_iou, part_box + first, best_box)
         best_iou = torch.maximum(part_iou, best_iou)
         if best_for_each_box:
-            chosen |= ((iou == iou.amax(1, keepdim=True)) & (iou > 0)).any(2)
+            chosen |= (iou - iou.amax(2, keepdim=True).clamp(min=TINY)).amax(1) == 0
 
     otherwise = torch.where(usable & ~shielded & (best_iou < neg_iou), BACKGROUND, IGNORE)
     return labels.gather(1, best_box).where(chosen | (best_iou >= pos_iou), otherwise), best_box

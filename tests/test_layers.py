@@ -3,20 +3,22 @@
 import copy
 
 import pytest
+import timm
 import torch
 from torch import nn
 
-from model.ops import cpu_layers, winograd
+from model.ops import convolution, layers, winograd
 
 
-def assert_same_layer(plain, x, kind):
+def assert_same_layer(plain, x, kind, touched=1.0):
     fast = copy.deepcopy(plain)
-    cpu_layers.use_fast_cpu_layers(fast)
-    assert type(fast) is kind
+    layers.use_fast_layers(fast)
+    assert any(type(layer) is kind for layer in fast.modules())
     found, expected = fast(x), plain.double()(x.double())
     pairs = [(found, expected)]
     if found.requires_grad:
         grad, inputs = torch.randn_like(found), [x] if x.requires_grad else []
+        grad *= torch.rand_like(found[:, :1]) <= touched
         pairs += zip(
             torch.autograd.grad(found, [*inputs, *fast.parameters()], grad),
             torch.autograd.grad(expected, [*inputs, *plain.parameters()], grad.double()),
@@ -25,29 +27,75 @@ def assert_same_layer(plain, x, kind):
     for ours, reference in pairs:
         assert ours.shape == reference.shape
         assert (ours - reference).norm() <= 1e-4 * reference.norm()
-    return found
+    return fast
 
 
 @pytest.mark.skipif(winograd.min_channels() > 128, reason="Winograd is not used on this CPU")
-@pytest.mark.parametrize("shape", [(1, 37, 50), (2, 32, 32), (1, 1, 1003), (1, 101, 103)])
+@pytest.mark.parametrize("shape", [(1, 37, 50), (9, 32, 32), (3, 9, 11), (1, 1, 4003), (2, 91, 103)])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("bias", [True, False])
 def test_winograd(shape, layout, bias):
     x = torch.randn(shape[0], 128, *shape[1:]).to(memory_format=layout).requires_grad_()
-    conv = nn.Conv2d(128, 24, 3, padding=1, bias=bias).to(memory_format=layout)
-    assert "Winograd" in assert_same_layer(conv, x, cpu_layers.WinogradConv2d).grad_fn.name()
+    assert winograd.suits_winograd(x, 128)
+    assert_same_layer(nn.Conv2d(128, 136, 3, padding=1, bias=bias), x, layers.FastConv2d)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("touched", "sparse"), [(0, True), (0.05, True), (0.5, False)])
+def test_a_gradient_at_few_cells(monkeypatch, layout, touched, sparse):
+    calls, gradients = [], convolution._sparse_gradients
+    monkeypatch.setattr(convolution, "_sparse_gradients", lambda *a: calls.append(1) or gradients(*a))
+    x = torch.randn(3, 5, 23, 31).to(memory_format=layout).requires_grad_()
+    assert_same_layer(nn.Conv2d(5, 7, 3, padding=1), x, layers.FastConv2d, touched)
+    assert bool(calls) == sparse
 
 
 @pytest.mark.parametrize("options", [{"stride": 2}, {"groups": 2}, {"padding_mode": "reflect"}])
-def test_other_convolutions_are_left_alone(options):
-    assert_same_layer(nn.Conv2d(4, 4, 3, padding=1, **options), torch.randn(1, 4, 9, 9), nn.Conv2d)
+def test_other_convolutions(options):
+    conv = nn.Conv2d(4, 4, 3, padding=1, **options)
+    assert_same_layer(conv, torch.randn(1, 4, 9, 9), layers.FastConv2d)
 
 
+def randomised(block):
+    for layer in block.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+                nn.init.uniform_(tensor, 0.5, 1.5)
+    return block
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    ("name", "block", "channels", "kind"),
+    [
+        ("resnet18", "layer2.0", 64, layers.FoldableBatchNorm2d),
+        ("resnet26d", "layer2.0", 256, layers.FoldableBatchNorm2d),
+        ("mobilenetv3_large_100", "blocks.2.0", 24, layers.FoldableBatchNormAct2d),
+    ],
+)
+def test_folded_batch_norm(name, block, channels, kind, training):
+    plain = randomised(timm.create_model(name).get_submodule(block)).train(training)
+    assert_same_layer(plain, torch.randn(2, channels, 10, 12, requires_grad=True), kind)
+
+
+@pytest.mark.parametrize("changed", ["conv1", "bn1"])
+def test_folding_follows_a_replaced_layer(changed):
+    plain = randomised(timm.create_model("resnet18").layer1[0]).eval()
+    fast, x = copy.deepcopy(plain), torch.randn(1, 64, 6, 6)
+    layers.use_fast_layers(fast)
+    new = nn.Conv2d(64, 64, 1) if changed == "conv1" else nn.GroupNorm(2, 64)
+    setattr(plain, changed, new)
+    setattr(fast, changed, new)
+    torch.testing.assert_close(fast(x), plain(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("ceil_mode", [False, True])
 @pytest.mark.parametrize("size", [(6, 8), (7, 9), (2, 3)])
-def test_pooling(size):
-    assert_same_layer(nn.MaxPool2d(2), torch.randn(2, 3, *size), cpu_layers.IndexFreeMaxPool2d)
+def test_pooling(size, ceil_mode):
+    pool = nn.MaxPool2d(2, ceil_mode=ceil_mode)
+    assert_same_layer(pool, torch.randn(2, 3, *size), layers.IndexFreeMaxPool2d)
 
 
 def test_linear():
     x = torch.randn(5, 4096, requires_grad=True)
-    assert_same_layer(nn.Linear(4096, 7), x, cpu_layers.TransposedLinear)
+    assert_same_layer(nn.Linear(4096, 7), x, layers.TransposedLinear)

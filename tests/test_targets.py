@@ -26,7 +26,7 @@ def blank_batch(height, width, boxes, labels):
 @pytest.mark.parametrize("pairs", [2**22, 3000])
 @pytest.mark.parametrize(("high", "low", "best"), [(0.7, 0.3, True), (0.5, 0.5, False)])
 def test_matching_agrees_with_torchvision(monkeypatch, pairs, high, low, best):
-    monkeypatch.setattr(matching, "MAX_PAIRS", pairs)
+    monkeypatch.setattr(matching, "MAX_PAIRS", (pairs, pairs))
     batch = make_batch([random_sample(200, 300, boxes=count) for count in (11, 4)])
     candidates, usable = random_boxes(2, 500), torch.ones(2, 500, dtype=torch.bool)
     thresholds = {"pos_iou": high, "neg_iou": low, "best_for_each_box": best}
