@@ -216,10 +216,11 @@ _SSD: dict[str, Any] = {
     "min_score": 0.01,
     "detections": 200,
     "nms_thresh": 0.45,
-    "epoch": 8,
+    "fit": True,
     "batch_size": 4,
     "lr": 3e-4,
     "backbone_lr": 0.3,
+    "average": 0.1,
     "augment": ("crop", "colour", "flip"),
 }
 PRESETS: dict[str, dict[str, Any]] = {
@@ -251,7 +252,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fast": {
         **_LIGHT,
         "fit": True,
-        "backbone": "resnet18.tv_in1k",
+        "backbone": "mobilenetv3_large_100.ra_in1k",
+        "deepest_stride": 32,
         "frozen_stride": 4,
         "strides": (8,),
         "pyramid_width": 96,
@@ -260,7 +262,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "head_width": 256,
         "batch_size": 2,
         "lr": 1e-3,
-        "backbone_lr": 0.2,
+        "backbone_lr": 0.3,
         "average": 0.1,
     },
     "dino": {

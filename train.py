@@ -5,7 +5,6 @@ Each command imports PyTorch itself, so that help and a mistyped flag answer at 
 
 import io
 import json
-import os
 import re
 import sys
 import tempfile
@@ -26,6 +25,7 @@ from config import (
     Scoring,
     TrainOptions,
 )
+from utils.allocator import tune_allocator
 from utils.flags import command, fill, run
 from utils.messages import UserError, first_line, log, show_messages
 from utils.run_folder import RunFolder, check_free
@@ -188,8 +188,7 @@ def _trained_model(flags: dict[str, Any]) -> "Detector":
 
 
 def main() -> None:
-    # Huge pages spare PyTorch most of its page faults on a CPU. It reads this as it starts.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    tune_allocator()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class name that the terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
     show_messages()

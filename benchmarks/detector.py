@@ -1,12 +1,12 @@
-"""A VGG16 training step and a prediction, beside torchvision's FasterRCNN.
+"""A preset's training step and prediction, beside torchvision's same detector if it has one.
 
 Both start from a decoded picture on the CPU. Weights are random, so nothing is downloaded.
 """
 
 import argparse
-import os
 import resource
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import skimage.data
@@ -14,15 +14,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from benchmarks.peer import reference_sgd, torchvision_vgg16
+from benchmarks.peer import PEERS, reference_sgd
 from benchmarks.timing import compare, describe
-from config import ModelConfig, Precision, Recipe
+from config import PRESETS, ModelConfig, Precision, Recipe
 from data.loader import GPU_CANVAS_MULTIPLE
-from model import FasterRCNNVGG16
-from trainer import EVAL_SCORE_THRESH, FasterRCNNTrainer
+from model import build_model
+from trainer import FasterRCNNTrainer
+from utils.flags import fill
 from utils.hardware import autocast, pick_device, pick_dtype
 from utils.labels import VOC_BBOX_LABEL_NAMES
 from utils.preprocess import to_tensor
+from utils.sizing import sizing_of
 from utils.structures import Batch, Sample, make_batch
 
 LR = 1e-7  # the update costs the same, and the work stays the same from round to round
@@ -43,7 +45,7 @@ def example(height: int, width: int) -> Sample:
 def ours(
     samples: list[Sample], config: ModelConfig, device: torch.device, precision: Precision
 ) -> Contender:
-    model = FasterRCNNVGG16(VOC_BBOX_LABEL_NAMES, config, pretrained=False).to(device)
+    model = build_model(VOC_BBOX_LABEL_NAMES, config, pretrained=False).to(device)
     trainer = FasterRCNNTrainer(model, Recipe(lr=LR), precision)
     batch = make_batch(samples, GPU_CANVAS_MULTIPLE if device.type == "cuda" else 1)
     if device.type == "cuda":
@@ -51,15 +53,19 @@ def ours(
     images = [sample.image for sample in samples]
     return Contender(
         lambda: trainer.train_step(batch),
-        lambda: model.predict(images, EVAL_SCORE_THRESH, precision),
+        lambda: model.predict(images, config.min_score, precision),
     )
 
 
 def theirs(
-    samples: list[Sample], config: ModelConfig, device: torch.device, tuned: torch.dtype | None
+    preset: str,
+    samples: list[Sample],
+    config: ModelConfig,
+    device: torch.device,
+    tuned: torch.dtype | None,
 ) -> Contender:
     """As its reference scripts run it or, if `tuned`, channels-last and autocast to that type."""
-    model = torchvision_vgg16(len(VOC_BBOX_LABEL_NAMES), config, EVAL_SCORE_THRESH).to(device)
+    model = PEERS[preset](len(VOC_BBOX_LABEL_NAMES), config).to(device)
     if tuned:
         model.to(memory_format=torch.channels_last)
     optimizer = reference_sgd(model, LR)
@@ -83,7 +89,8 @@ def theirs(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, nargs=2, default=(600, 800), metavar=("H", "W"))
+    parser.add_argument("--model", default="vgg16", choices=PRESETS)
+    parser.add_argument("--size", type=int, nargs=2, metavar=("H", "W"), help="the preset's own")
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto", choices=("auto", "fp32", "bf16"))
@@ -94,19 +101,20 @@ def main() -> None:
     torch.manual_seed(0)
     device = pick_device(options.device)
     dtype = pick_dtype(options.precision, device)
-    config = ModelConfig(min_size=min(options.size), max_size=max(options.size))
-    work = ([example(*options.size)] * options.batch_size, config, device)
+    config = fill(ModelConfig, PRESETS[options.model])
+    height, width = options.size or sizing_of(config).shape((375, 500))
+    config = replace(config, min_size=min(height, width), max_size=max(height, width))
+    work = ([example(height, width)] * options.batch_size, config, device)
     makers = {
         "frcnn": lambda: ours(*work, options.precision),
-        "torchvision": lambda: theirs(*work, None),
-        "torchvision, channels-last, autocast": lambda: theirs(*work, dtype),
+        "torchvision": lambda: theirs(options.model, *work, None),
+        "torchvision, channels-last, autocast": lambda: theirs(options.model, *work, dtype),
     }
-    contenders = {name: make() for name, make in makers.items() if options.only in (None, name)}
+    only = options.only if options.model in PEERS else "frcnn"
+    contenders = {name: make() for name, make in makers.items() if only in (None, name)}
 
-    height, width = options.size
-    pages = "on" if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" else "off"
-    print(f"{describe(device)}, huge pages {pages}")
-    print(f"{options.batch_size} x {height}x{width}, {dtype}")
+    print(describe(device))
+    print(f"{options.model}, {options.batch_size} x {height}x{width}, {dtype}")
     compare("training step", {n: c.step for n, c in contenders.items()}, device, options.rounds)
     compare("prediction", {n: c.predict for n, c in contenders.items()}, device, options.rounds)
     if options.only:

@@ -33,3 +33,5 @@ PYTHON
 "$python" -m benchmarks.ops
 "$python" -m benchmarks.detector
 "$python" -m benchmarks.detector --size 480 640 --batch-size 4
+"$python" -m benchmarks.detector --model resnet50_fpn --batch-size 2
+"$python" -m benchmarks.detector --model ssd300 --batch-size 4

@@ -1,13 +1,15 @@
-"""RoI pooling and NMS beside torchvision.ops, at the sizes that VGG16 gives them at 600x800."""
+"""RoI pooling, RoIAlign and NMS beside torchvision.ops, at the sizes of a 600x800 picture."""
 
 import torch
 import torchvision
 from torch import Tensor
 
 from benchmarks.timing import compare, describe
-from model.anchors import Anchors
+from config import ModelConfig
+from model.anchors import pyramid_anchors
 from model.ops.nms import batched_nms
 from model.ops.roi import roi_pool
+from model.ops.roi_align import roi_align
 from utils.boxes import clip_bbox, loc2bbox
 from utils.hardware import pick_device
 
@@ -16,7 +18,7 @@ ROUNDS = 9
 
 def proposals(count: int, device: torch.device) -> Tensor:
     """`[1, count, 4]` jittered anchors, which overlap as an RPN's boxes do."""
-    anchors = Anchors((128, 256, 512), (0.5, 1, 2), 16)(37, 50)
+    anchors = pyramid_anchors(ModelConfig(), [16])([(37, 50)])[0]
     anchors = anchors[torch.randperm(len(anchors))[:count]]
     boxes = loc2bbox(anchors, 0.1 * torch.randn(count, 4))
     return clip_bbox(boxes[None], torch.tensor([[600.0, 800]])).to(device)
@@ -48,6 +50,23 @@ def time_roi_pool(batch: int, count: int, device: torch.device) -> None:
     compare(f"RoI pooling and its gradient, {batch} x {count}", contenders, device, ROUNDS)
 
 
+def time_roi_align(batch: int, count: int, device: torch.device) -> None:
+    shapes = [(batch, 256, 152 >> level, 200 >> level) for level in range(4)]
+    plain = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    channels_last = [x.detach().to(memory_format=torch.channels_last).requires_grad_() for x in plain]
+    rois = torch.cat([proposals(count, device) for _ in range(batch)])
+    pooler, named = torchvision.ops.MultiScaleRoIAlign(list("abcd"), 7, 2), dict(zip("abcd", plain, strict=True))
+
+    def both_ways(pooled: Tensor, features: list[Tensor]) -> object:
+        return torch.autograd.grad(pooled, features, pooled.detach())
+
+    contenders = {
+        "frcnn": lambda: both_ways(roi_align(channels_last, rois, 7, 1 / 4, False), channels_last),
+        "torchvision": lambda: both_ways(pooler(named, list(rois), [(608, 800)] * batch), plain),
+    }
+    compare(f"RoIAlign on 4 levels and its gradient, {batch} x {count}", contenders, device, ROUNDS)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     device = pick_device()
@@ -56,3 +75,4 @@ if __name__ == "__main__":
     time_nms(6000, 300, device)
     time_roi_pool(1, 128, device)
     time_roi_pool(8, 128, device)
+    time_roi_align(2, 512, device)

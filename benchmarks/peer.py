@@ -1,10 +1,11 @@
-"""torchvision's FasterRCNN, configured as our VGG16 model is."""
+"""torchvision's detectors, configured as ours are."""
 
 import torch
 import torchvision
 from torch import Tensor, nn
-from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection import FasterRCNN, ssd300_vgg16
 from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 
 from config import ModelConfig
@@ -17,7 +18,7 @@ class _RoIPool(torchvision.ops.MultiScaleRoIAlign):
         return torchvision.ops.roi_pool(features["0"], boxes, 7, 1 / 16)
 
 
-def torchvision_vgg16(n_classes: int, config: ModelConfig, score_thresh: float) -> nn.Module:
+def torchvision_vgg16(n_classes: int, config: ModelConfig) -> nn.Module:
     extractor = torchvision.models.vgg16().features[:-1]
     extractor[:10].requires_grad_(False)
     extractor.out_channels = 512
@@ -35,12 +36,34 @@ def torchvision_vgg16(n_classes: int, config: ModelConfig, score_thresh: float) 
         box_head=TwoMLPHead(512 * 7 * 7, 4096),
         box_predictor=FastRCNNPredictor(4096, n_classes + 1),
         box_batch_size_per_image=config.rois,
-        box_score_thresh=score_thresh,
+        box_score_thresh=config.min_score,
         box_nms_thresh=config.nms_thresh,
-        box_detections_per_img=config.test_proposals,
+        box_detections_per_img=config.detections,
     )
     model.rpn.min_size = config.min_proposal_size
     return model
+
+
+def torchvision_resnet50_fpn(n_classes: int, config: ModelConfig) -> nn.Module:
+    """As it is with pretrained weights: frozen batch norm, and three stages that train."""
+    extractor = resnet_fpn_backbone(backbone_name="resnet50", weights=None, trainable_layers=3)
+    for name, buffer in extractor.named_buffers():
+        if name.endswith("bn3.weight"):
+            buffer.fill_(0.2)  # as in ours: random weights would else overflow
+    return FasterRCNN(extractor, n_classes + 1, config.min_size, config.max_size)
+
+
+def torchvision_ssd300(n_classes: int, config: ModelConfig) -> nn.Module:
+    model = ssd300_vgg16(weights=None, weights_backbone=None, num_classes=n_classes + 1)
+    model.backbone.features[:10].requires_grad_(False)
+    return model
+
+
+PEERS = {
+    "vgg16": torchvision_vgg16,
+    "resnet50_fpn": torchvision_resnet50_fpn,
+    "ssd300": torchvision_ssd300,
+}
 
 
 def reference_sgd(model: nn.Module, lr: float) -> torch.optim.Optimizer:

@@ -11,7 +11,7 @@ from utils.flags import show_flag
 
 
 def anchor_coverage(config: ModelConfig, objects: Objects) -> tuple[float, str]:
-    """The share of boxes that every anchor would take for background, and a flag that would help."""
+    """The share of boxes that all anchors take for background, and a flag that would help."""
     if not len(objects.boxes):
         return 0.0, ""
     resized = resized_boxes(objects, config)

@@ -127,7 +127,7 @@ def _extra_layers(inputs: int, outputs: int, halves: bool) -> nn.Module:
 
 
 def default_boxes(config: ModelConfig, steps: Sequence[float]) -> Anchors:
-    """Section 2.2: two squares, and ratios of 2; of 3 too, except on the first and last two maps."""
+    """Section 2.2: two squares, ratios of 2, and of 3 except on the first and last two maps."""
     side, extents = config.min_size, []
     for level in range(len(steps)):
         size, next_size = (scale * side for scale in config.box_scales[level : level + 2])

@@ -9,10 +9,11 @@ import pytest
 import torch
 from PIL import Image
 
-from config import ModelConfig
+from config import PRESETS, ModelConfig
 from data.annotations import annotations_of
 from data.sources import Sources
 from model import build_model
+from utils.flags import fill
 from utils.structures import Sample, make_batch
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -56,8 +57,21 @@ def random_batch(count=2, **options):
 
 
 def small_model(names=("a", "b", "c"), **changes):
-    config = ModelConfig(**{"backbone": "resnet18", "test_proposals": 30, **SMALL, **changes})
-    return build_model(names, config, pretrained=False)
+    caps = {"test_proposals": 30, "detections": 30}
+    return preset_model("demo", names, **caps | SMALL | changes)
+
+
+def preset_model(preset, names=("a", "b", "c"), pretrained=False, **changes):
+    return build_model(names, fill(ModelConfig, PRESETS[preset] | changes), pretrained)
+
+
+def assert_has_detections(found, expected, pixels=0.1, score=1e-3):
+    """Each expected one has a twin. Order is not compared, as near ties may swap."""
+    (boxes, labels, scores), (their_boxes, their_labels, their_scores) = found, expected
+    assert len(their_boxes)
+    twins = (their_boxes[:, None] - boxes).abs().amax(-1) <= pixels
+    twins &= (their_labels[:, None] == labels) & ((their_scores[:, None] - scores).abs() <= score)
+    assert twins.any(1).all(), f"{(~twins.any(1)).sum()} of {len(twins)} are missing"
 
 
 def voc_xml(objects=(("dog", 11, 21, 40, 50),), size=(80, 60), head=""):

@@ -1,14 +1,12 @@
-import random
 
-import pytest
 import torch
 import torchvision
 from helpers import random_boxes
 from torchvision.models.detection._utils import BoxCoder
 
-from data import Transform
-from model.anchors import Anchors
-from model.faster_rcnn import LOC_STD
+from config import ModelConfig
+from model.anchors import pyramid_anchors
+from model.detector import LOC_STD
 from utils.boxes import bbox2loc, bbox_iou, clip_bbox, flip_bbox, loc2bbox, resize_bbox
 
 
@@ -46,45 +44,9 @@ def test_worked_examples():
 
 
 def test_the_papers_anchors():
-    anchors = Anchors((128, 256, 512), (0.5, 1, 2), stride=16)(2, 3).view(2, 3, 3, 3, 4)
+    anchors = pyramid_anchors(ModelConfig(), [16])([(2, 3)])[0].view(2, 3, 3, 3, 4)
     assert anchors[0, 0, 1, 0].tolist() == [-56, -56, 72, 72]
     assert anchors[1, 2, 1, 2].tolist() == [40 - 256, 24 - 256, 40 + 256, 24 + 256]
     width, height = (anchors[0, 0, :, :, 2:] - anchors[0, 0, :, :, :2]).unbind(-1)
     torch.testing.assert_close(height / width, torch.tensor([[0.5], [1], [2]]).expand(3, 3))
     torch.testing.assert_close((height * width).sqrt(), torch.tensor([[128.0, 256, 512]] * 3))
-
-
-@pytest.mark.parametrize(
-    ("size", "resized", "scale"),
-    [((375, 500), (600, 800), 1.6), ((500, 2000), (250, 1000), 0.5), ((2, 8000), (1, 1000), 0.125)],
-)
-def test_transform_sizes(size, resized, scale):
-    example = (torch.zeros(3, *size, dtype=torch.uint8), torch.zeros(0, 4), torch.zeros(0))
-    sample = Transform()(example)
-    assert (sample.image.shape[1:], sample.scale) == (resized, scale)
-    assert sample.image.dtype == torch.uint8
-
-
-@pytest.mark.parametrize("seed", range(25))
-def test_boxes_stay_on_their_objects(seed):
-    rng = random.Random(seed)
-    height, width = rng.randint(40, 300), rng.randint(40, 300)
-    x, y = rng.randint(0, width - 20), rng.randint(0, height - 20)
-    box = [x, y, rng.randint(x + 15, width), rng.randint(y + 15, height)]
-    image = torch.zeros(3, height, width, dtype=torch.uint8)
-    image[:, box[1] : box[3], box[0] : box[2]] = 255
-
-    transform = Transform(rng.randint(100, 250), 400, y_flip=True)
-    sample = transform((image, torch.tensor([box]).float(), torch.tensor([1])), rng)
-    ys, xs = (sample.image[0] > 127).nonzero().T
-    seen = torch.stack([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]).float()
-    torch.testing.assert_close(sample.boxes[0], seen, atol=0.75, rtol=0)
-
-
-@pytest.mark.parametrize(
-    ("flips", "outcomes"), [({"x_flip": False}, 1), ({}, 2), ({"y_flip": True}, 4)]
-)
-def test_only_the_chosen_flips_happen(flips, outcomes):
-    example = (torch.zeros(3, 20, 20).byte(), torch.tensor([[1.0, 2, 3, 4]]), torch.tensor([1]))
-    boxes = [Transform(20, 20, **flips)(example, random.Random(i)).boxes for i in range(40)]
-    assert len(torch.cat(boxes).unique(dim=0)) == outcomes

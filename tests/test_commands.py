@@ -13,7 +13,7 @@ from PIL import Image
 
 import train
 from model import FasterRCNN, save_model
-from utils.checkpoint import load_checkpoint
+from model.storage import load_checkpoint
 from utils.flags import command, run
 
 QUICK = ["--model=demo", "--min-size=64", "--epoch=1", "--pretrained=False", "--visdom=False"]
@@ -47,6 +47,8 @@ def test_text_stays_as_typed(name):
         (["--use_adam", "--epoch", "3"], {"use_adam": True, "epoch": 3}),
         (["--data=voc", "--voc-data-dir=d"], {"data": "d"}),
         (["--out=~/a", "--env=~"], {"out": str(Path.home() / "a"), "env": "~"}),
+        (["--augment=flip, colour"], {"augment": ("flip", "colour")}),
+        (["--pretrained", "coco", "--no-fit"], {"pretrained": "coco", "fit": False}),
         (["--visdom=false"], {"visdom": False}),
         (["--visdom", "False"], {"visdom": False}),
         (["--no-visdom", "--nouse-adam"], {"visdom": False, "use_adam": False}),
@@ -63,7 +65,7 @@ def test_help_lists_every_flag_with_its_default(frcnn, name):
     code, out, _ = frcnn(name, "--lr=1", "--help")
     assert code == 0
     for field in (field for group in getattr(train, name).groups for field in fields(group)):
-        default = re.sub(r"[() ]", "", str(field.default))
+        default = re.sub(r"[() ']|,\)", "", str(field.default))
         assert f"--{field.name.replace('_', '-')}={default} " in out
 
 
@@ -79,9 +81,20 @@ def test_help_lists_every_flag_with_its_default(frcnn, name):
         ("train --lr -1", "above 0"),
         ("train --env", "--env takes a value"),
         ("train --visdom=maybe", "True or False"),
-        ("train --model=yolo", "one of vgg16, demo"),
+        ("train --model=yolo", "one of vgg16, resnet101"),
         ("train --data=good --voc-data-dir=broken", "given twice"),
         ("train --pretrained-path=a.pth --pretrained=False", "would not be used"),
+        ("train --data=good --pretrained=voc", "True, False or coco"),
+        ("train --data=good --pretrained=coco --model=fast", "resnet50_fpn or ssd300, not fast"),
+        ("train --data=good --pretrained=coco --load-path=a.pt", "not from both"),
+        ("train --data=good --augment=flip,blur", "not 'blur'"),
+        ("train --data=good --model=ssd300 --augment=multi-scale", "try jitter"),
+        ("train --data=good --model=ssd300 --resize=keep", "warp, pad or crop"),
+        ("train --data=good --backbone=resnet_18", "did you mean resnet18?"),
+        ("train --data=good --box-loss=l2", "smooth_l1, giou"),
+        ("train --data=good --strides=8,32", "powers of two in a row"),
+        ("train --data=good --strides=8", "need a --pyramid-width"),
+        ("train --data=good --model=resnet50_fpn --anchor-sizes=8,16", "among 5 maps"),
         ("train good", "unexpected word 'good'"),
         ("train --data=absent", "absent: no such folder"),
         ("train --data=good/JPEGImages", "has no VOC XML, COCO JSON"),
@@ -91,7 +104,7 @@ def test_help_lists_every_flag_with_its_default(frcnn, name):
         ("train --data=boxless", "no boxes to learn from"),
         ("train --data=good --min-size=1200", "--max-size"),
         ("train --data=good --caffe-pretrain", "vgg16_caffe.pth: no such file"),
-        ("train --data=good --load-path=notes.txt", "notes.txt: not an frcnn checkpoint"),
+        ("train --data=good --load-path=notes.txt", "notes.txt: not a checkpoint of frcnn"),
         ("train --data=good --out=notes.txt", "is a file"),
         ("train --data=good --device=tpu", "auto, cpu, cuda"),
         ("train --data=good --device=cuda", "no CUDA GPU"),
@@ -105,7 +118,7 @@ def test_help_lists_every_flag_with_its_default(frcnn, name):
         ("predict --load-path=notes.txt", "at least one picture"),
         ("predict good", "--load-path"),
         ("predict absent.jpg --load-path=notes.txt", "absent.jpg: no such file"),
-        ("predict good --load-path=notes.txt", "notes.txt: not an frcnn checkpoint"),
+        ("predict good --load-path=notes.txt", "notes.txt: not a checkpoint of frcnn"),
     ],
 )
 def test_a_mistake_gets_one_line_and_writes_nothing(frcnn, tmp_path, monkeypatch, line, message):

@@ -9,9 +9,18 @@ from dataclasses import replace
 import pytest
 import torch
 import torchvision
-from helpers import ROOT, needs_gpu, random_batch, random_boxes, random_sample, small_model
+from helpers import (
+    ROOT,
+    assert_has_detections,
+    needs_gpu,
+    preset_model,
+    random_batch,
+    random_boxes,
+    random_sample,
+    small_model,
+)
 
-from config import Recipe
+from config import PRESETS, Recipe
 from model import load_model, matching
 from model.ops import cuda
 from model.ops.graphs import detection_replayer
@@ -19,6 +28,7 @@ from model.ops.nms import batched_nms
 from model.ops.roi import roi_pool
 from trainer import FasterRCNNTrainer
 from utils.optimizers import set_learning_rate
+from utils.structures import Detections
 
 
 @pytest.fixture
@@ -85,13 +95,29 @@ def test_a_step_never_waits_for_the_gpu(precision, adam):
 
 
 @needs_gpu
-@pytest.mark.parametrize("backbone", ["vgg16", "resnet18"])
-def test_the_gpu_detects_what_the_cpu_does(exact_fp32, backbone):
-    model, image = small_model(backbone=backbone), random_sample().image
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_gpu_detects_what_the_cpu_does(exact_fp32, preset):
+    model = preset_model(preset, min_size=96, min_proposal_size=0, test_proposals=30)
+    image = random_sample().image
+    model.feature_cache.built_frozen = False  # which would round the CPU's maps
     (expected,) = model.predict(image, 0.05, "fp32")
     (found,) = model.cuda().predict(image, 0.05, "fp32")
-    assert len(expected.boxes) > 5
-    torch.testing.assert_close(found, expected, atol=1e-2, rtol=1e-4)
+    assert_has_detections(found, Detections(*(column[:5] for column in expected)))
+
+
+@needs_gpu
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(
+    "switches", [{}, {"box_loss": "giou", "soft_nms": True, "flip_test": True}]
+)
+def test_every_preset_is_replayed(preset, switches):
+    model = preset_model(preset, min_size=96, rois=16, detections=20, **switches).cuda()
+    trainer, image = FasterRCNNTrainer(model, Recipe(lr=1e-5, average=0.1)), random_sample().image
+    assert all(trainer.train_step(random_batch()).losses["total_loss"] > 0 for _ in range(5))
+    found = model.predict([image] * 5, 0)
+    assert trainer.replayer.graphs
+    assert detection_replayer(model).graphs
+    torch.testing.assert_close(found[-1], found[0], atol=0, rtol=0)
 
 
 @needs_gpu
@@ -112,7 +138,7 @@ def test_replayed_steps_learn_what_plain_ones_do(exact_fp32, monkeypatch, adam):
             set_learning_rate(trainer.optimizer, 1e-5 / (1 + step))
             losses.append(trainer.train_step(batch).losses["total_loss"])
         assert len(trainer.replayer.graphs) == 2 * graphs
-        return torch.stack(losses), trainer.model.head.fc7.weight - start.head.fc7.weight
+        return torch.stack(losses), trainer.model.head.top.fc7.weight - start.head.top.fc7.weight
 
     (losses, change), (plain_losses, plain_change) = train(True), train(False)
     torch.testing.assert_close(losses, plain_losses, rtol=2e-2, atol=0)
@@ -137,9 +163,9 @@ def test_a_replaced_learning_rate_is_not_replayed():
         trainer.train_step(batch)
     for group in trainer.optimizer.param_groups:
         group["lr"] = 0.0
-    before = trainer.model.head.fc7.weight.clone()
+    before = trainer.model.head.top.fc7.weight.clone()
     trainer.train_step(batch)
-    assert torch.equal(trainer.model.head.fc7.weight, before)
+    assert torch.equal(trainer.model.head.top.fc7.weight, before)
 
 
 @needs_gpu
@@ -171,7 +197,7 @@ def test_replayed_predictions_equal_plain_ones_on_any_thread():
         lambda model: model.head.score.bias.data[1].add_(2),
         lambda model: setattr(model.head, "score", torch.nn.Linear(256, 4).cuda()),
         lambda model: setattr(model, "config", replace(model.config, nms_thresh=0.9)),
-        lambda model: model.extractor.register_forward_hook(lambda layer, x, y: y.flip(-1)),
+        lambda model: model.extractor.register_forward_hook(lambda layer, x, y: [y[0].flip(-1)]),
     ],
 )
 def test_predictions_follow_a_change_to_the_model(change):

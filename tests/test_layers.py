@@ -31,7 +31,9 @@ def assert_same_layer(plain, x, kind, touched=1.0):
 
 
 @pytest.mark.skipif(winograd.min_channels() > 128, reason="Winograd is not used on this CPU")
-@pytest.mark.parametrize("shape", [(1, 37, 50), (9, 32, 32), (3, 9, 11), (1, 1, 4003), (2, 91, 103)])
+@pytest.mark.parametrize(
+    "shape", [(1, 37, 50), (9, 32, 32), (3, 9, 11), (1, 1, 4003), (2, 91, 103)]
+)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("bias", [True, False])
 def test_winograd(shape, layout, bias):
@@ -44,7 +46,9 @@ def test_winograd(shape, layout, bias):
 @pytest.mark.parametrize(("touched", "sparse"), [(0, True), (0.05, True), (0.5, False)])
 def test_a_gradient_at_few_cells(monkeypatch, layout, touched, sparse):
     calls, gradients = [], convolution._sparse_gradients
-    monkeypatch.setattr(convolution, "_sparse_gradients", lambda *a: calls.append(1) or gradients(*a))
+    monkeypatch.setattr(
+        convolution, "_sparse_gradients", lambda *a: calls.append(1) or gradients(*a)
+    )
     x = torch.randn(3, 5, 23, 31).to(memory_format=layout).requires_grad_()
     assert_same_layer(nn.Conv2d(5, 7, 3, padding=1), x, layers.FastConv2d, touched)
     assert bool(calls) == sparse

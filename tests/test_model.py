@@ -20,7 +20,7 @@ from utils.structures import make_batch
 @pytest.fixture(scope="module")
 def vgg():
     torch.manual_seed(0)
-    config = ModelConfig(min_size=192, max_size=256, test_proposals=40)
+    config = ModelConfig(min_size=192, max_size=256, test_proposals=40, detections=40)
     return FasterRCNNVGG16(VOC_BBOX_LABEL_NAMES, config, pretrained=False)
 
 
@@ -28,7 +28,7 @@ def test_vgg16_is_the_papers_network(vgg):
     assert sum(p.numel() for p in vgg.parameters()) == 137_078_239
     frozen = {name.rpartition(".")[0] for name, p in vgg.named_parameters() if not p.requires_grad}
     assert frozen == {"extractor.0", "extractor.2", "extractor.5", "extractor.7"}
-    assert vgg.extract(random_batch(1, height=100, width=130)).shape == (1, 512, 6, 8)
+    assert vgg.extract(random_batch(1, height=100, width=130))[0].shape == (1, 512, 6, 8)
 
 
 def test_vgg16_detects_what_torchvision_does_with_the_same_weights(vgg):
@@ -38,18 +38,20 @@ def test_vgg16_detects_what_torchvision_does_with_the_same_weights(vgg):
             torch.nn.init.kaiming_normal_(layer.weight)
     torch.nn.init.normal_(model.head.cls_loc.weight, std=0.01)
 
-    peer = torchvision_vgg16(20, model.config, 0.05).eval()
+    peer = torchvision_vgg16(20, model.config).eval()
     rpn, heads = peer.rpn.head, peer.roi_heads
     for theirs, ours in [
         (peer.backbone, model.extractor),
         (rpn.conv[0][0], model.rpn.conv1),
         (rpn.bbox_pred, model.rpn.loc),
-        (heads.box_head.fc6, model.head.fc6),
-        (heads.box_head.fc7, model.head.fc7),
+        (heads.box_head.fc6, model.head.top.fc6),
+        (heads.box_head.fc7, model.head.top.fc7),
         (heads.box_predictor.cls_score, model.head.score),
         (heads.box_predictor.bbox_pred, model.head.cls_loc),
     ]:
         theirs.load_state_dict(ours.state_dict())
+    fc6 = heads.box_head.fc6.weight.data
+    fc6.copy_(fc6.view(-1, 49, 512).mT.flatten(1))  # it reads a RoI channel by channel
     score = model.rpn.score.state_dict()
     rpn.cls_logits.load_state_dict({name: t[1::2] - t[::2] for name, t in score.items()})
     # torchvision rounds its anchors, and centres them on the cells' corners.
@@ -85,7 +87,7 @@ def test_awkward_pictures_give_finite_losses_and_gradients(vgg, picture):
 def test_proposals_are_clipped_distinct_and_large_enough(scale, kept):
     anchors = torch.tensor([[-9.0, 0, 50, 50], [0, 0, 50, 52], [60, 0, 70, 50], [99, 0, 200, 50]])
     scores = torch.tensor([[[0.0, 4], [0, 3], [0, 2], [0, 1]]])
-    rpn = RPNOutput(anchors, torch.zeros(1, 4, 4), scores)
+    rpn = RPNOutput(anchors, torch.zeros(1, 4, 4), scores, [4])
     boxes, valid = ProposalCreator()(rpn, torch.tensor([[80.0, 100]]), torch.tensor([scale]))
     assert torch.equal(boxes[valid], anchors[kept].clamp(min=0))
 
@@ -93,7 +95,8 @@ def test_proposals_are_clipped_distinct_and_large_enough(scale, kept):
 @pytest.mark.parametrize("limit", [7, 500])
 def test_postprocessing_matches_torchvisions_per_class_nms(limit):
     boxes, probs = random_boxes(2, 60, 5), torch.rand(2, 60, 5)
-    found = select_detections(boxes, probs, torch.tensor([[200.0, 300]] * 2), 0.4, 0.3, limit)
+    sizes = torch.tensor([[200.0, 300]] * 2)
+    found = select_detections(boxes, probs, sizes, 0.4, ModelConfig(detections=limit))
     for i in range(2):
         rois, labels = (probs[i] > 0.4).nonzero().T
         candidates, scores = boxes[i, rois, labels], probs[i, rois, labels]

@@ -187,7 +187,12 @@ def test_roi_align_matches_torchvisions_multi_scale_one(device, dtype, layout, c
 
 @pytest.mark.parametrize("aligned", [True, False])
 def test_roi_align_on_awkward_boxes(device, aligned):
-    awkward = [[-500, -500, -100, -100], [250, 10, 900, 100], [-50, -70, 600, 500], [33, 33, 34, 34]]
+    awkward = [
+        [-500, -500, -100, -100],
+        [250, 10, 900, 100],
+        [-50, -70, 600, 500],
+        [33, 33, 34, 34],
+    ]
     rois = torch.cat([torch.tensor([[*awkward, [0, 0, 0, 0]]]), random_boxes(1, 6)], 1)
 
     def reference(maps):

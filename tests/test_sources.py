@@ -77,7 +77,7 @@ def test_joined_data_sets_choose_their_splits_together(tmp_path, first, second, 
 def test_a_data_sets_examples_make_the_batches_that_the_loader_does(tiny_data):
     dataset, config = VOCBboxDataset(tiny_data, "train"), ModelConfig(min_size=48)
     (expected,) = training_loader(dataset.index.head(1), config, Recipe(augment="none"), CPU, 0)
-    batch = make_batch([Transform(48, x_flip=False)(dataset.get_example(0))])
+    batch = make_batch([Transform(48, augment=())(dataset.get_example(0))])
     torch.testing.assert_close(batch, expected)
     assert torch.equal(batch.labels[0], dataset.get_example(0)[2] + 1)
 

@@ -8,14 +8,19 @@ from torchvision.models.detection._utils import BoxCoder, Matcher
 from torchvision.models.detection.roi_heads import fastrcnn_loss
 from torchvision.models.detection.rpn import RegionProposalNetwork
 
+from config import ModelConfig
 from model import AnchorTargetCreator, ProposalTargetCreator, matching
-from model.anchors import Anchors
+from model.anchors import pyramid_anchors
 from model.losses import confusion_matrix, loc_loss
 from model.rpn import Proposals
 from utils.boxes import bbox_iou, take
 from utils.structures import IGNORE, Sample, make_batch
 
-PAPER_ANCHORS = Anchors((128, 256, 512), (0.5, 1, 2), stride=16)
+PAPER_ANCHORS = pyramid_anchors(ModelConfig(), [16])
+
+
+def paper_anchors(height, width):
+    return PAPER_ANCHORS([(height, width)])[0]
 
 
 def blank_batch(height, width, boxes, labels):
@@ -63,7 +68,7 @@ def test_sampling_is_uniform():
 
 def test_anchor_targets_use_only_anchors_inside_each_picture():
     batch = make_batch([random_sample(600, 800, 60), random_sample(400, 500, 2)])
-    targets = AnchorTargetCreator()(PAPER_ANCHORS(37, 50), batch)
+    targets = AnchorTargetCreator()(paper_anchors(37, 50), batch)
     assert (targets.labels != IGNORE).sum(1).tolist() == [256, 256]
     assert (targets.labels[0] == 1).sum() == 128
     assert targets.boxes.min() >= 0
@@ -72,19 +77,19 @@ def test_anchor_targets_use_only_anchors_inside_each_picture():
 
 def test_a_box_that_no_anchor_touches_makes_none_positive():
     batch = blank_batch(600, 800, [0.0, 0, 0.5, 0.5], [0])
-    assert (AnchorTargetCreator()(PAPER_ANCHORS(37, 50), batch).labels == 0).all()
+    assert (AnchorTargetCreator()(paper_anchors(37, 50), batch).labels == 0).all()
 
 
 def test_a_picture_that_no_anchor_fits_still_trains_the_rpn():
     batch = blank_batch(60, 1000, [400.0, 5, 520, 55], [0])
-    labels = AnchorTargetCreator()(PAPER_ANCHORS(3, 62), batch).labels
+    labels = AnchorTargetCreator()(paper_anchors(3, 62), batch).labels
     assert 0 < (labels == 1).sum() < (labels == 0).sum()
 
 
 def test_an_ignored_box_is_neither_object_nor_background():
     region = [100.0, 100, 360, 360]
     batch = blank_batch(600, 800, region, [IGNORE])
-    anchors = AnchorTargetCreator(n_sample=20000)(PAPER_ANCHORS(37, 50), batch)
+    anchors = AnchorTargetCreator(n_sample=20000)(paper_anchors(37, 50), batch)
     near = torch.tensor([[region, [110, 110, 350, 350], [500, 0, 700, 90]]])
     rois = ProposalTargetCreator()(Proposals(near, torch.ones(1, 3, dtype=torch.bool)), batch)
     for targets in (anchors, rois):
@@ -103,7 +108,7 @@ def test_an_object_in_a_crowd_is_learnt_and_the_rest_of_the_crowd_is_not():
 
 def test_an_anchors_best_overlap_is_the_best_of_the_whole_grid():
     boxes = random_boxes(200, height=592, width=800)
-    expected = torchvision.ops.box_iou(boxes, PAPER_ANCHORS(37, 50)).amax(1)
+    expected = torchvision.ops.box_iou(boxes, paper_anchors(37, 50)).amax(1)
     torch.testing.assert_close(PAPER_ANCHORS.best_iou(boxes), expected)
 
 

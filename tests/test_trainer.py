@@ -8,14 +8,14 @@ import pytest
 import timm
 import torch
 import torchvision
-from helpers import ROOT, SMALL, free_port, random_batch, random_sample, small_model
+from helpers import ROOT, free_port, random_batch, random_sample, small_model
 
 import trainer as trainer_module
-from config import ModelConfig, Recipe, TrainOptions
+from config import PRESETS, Recipe, TrainOptions
 from model import FasterRCNNVGG16, load_model, save_model
-from model.storage import starting_model
+from model.storage import load_checkpoint, starting_model
 from trainer import FasterRCNNTrainer
-from utils.checkpoint import load_checkpoint
+from utils.averaging import WeightAverage
 from utils.messages import UserError
 from utils.metrics import Scores
 from utils.optimizers import learning_rate
@@ -29,6 +29,23 @@ def test_the_papers_schedule():
     assert rising == [0.25, 0.5, 0.75, 1, 1]
 
 
+def test_other_schedules():
+    cosine, twice = Recipe(lr=1, schedule="cosine"), Recipe(lr=1, lr_steps=(0.5, 0.75))
+    assert [learning_rate(cosine, step, 6) for step in (0, 2, 3)] == pytest.approx([1, 0.75, 0.5])
+    assert [learning_rate(twice, step, 4) for step in range(4)] == pytest.approx([1, 1, 0.1, 0.01])
+
+
+def test_averaged_weights_are_lent_and_taken_back():
+    layer = torch.nn.Linear(1, 1, bias=False)
+    average = WeightAverage(layer, share=1)  # of the whole run, which is the plain mean
+    for value in (3, 5, 10):
+        layer.weight.data.fill_(value)
+        average.update()
+    with average.applied():
+        assert layer.weight.item() == pytest.approx(6)
+    assert layer.weight.item() == 10
+
+
 @pytest.mark.parametrize("adam", [False, True])
 def test_steps_equal_the_plain_optimisers(adam):
     model, batch = small_model(), random_batch()
@@ -37,7 +54,7 @@ def test_steps_equal_the_plain_optimisers(adam):
     trainer = FasterRCNNTrainer(model, Recipe(lr=lr, use_adam=adam), "fp32")
     groups = [
         {"params": [p], "lr": 2 * lr, "weight_decay": 0}
-        if name.endswith(".bias")
+        if p.ndim == 1
         else {"params": [p], "lr": lr, "weight_decay": 5e-4}
         for name, p in plain.named_parameters()
     ]
@@ -117,9 +134,9 @@ class RunsCode:
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (RunsCode(), "not an frcnn checkpoint"),
-        ({"fc.weight": torch.zeros(1)}, "not an frcnn checkpoint"),
-        ({"format_version": 1}, "not an frcnn checkpoint"),
+        (RunsCode(), "not a checkpoint of frcnn"),
+        ({"fc.weight": torch.zeros(1)}, "not a checkpoint of frcnn"),
+        ({"format_version": 1}, "not a checkpoint of frcnn"),
         ({"format_version": 2}, "upgrade frcnn"),
     ],
 )
@@ -140,7 +157,7 @@ def test_fine_tuning_keeps_the_rows_of_shared_classes(caplog):
         assert [torch.equal(a, b) for a, b in zip(ours, theirs, strict=True)] == [True, False, True]
     assert caplog.messages[-1].endswith(": ant")
 
-    two_sizes = ModelConfig(backbone="resnet18", **SMALL | {"anchor_sizes": (8, 16)})
+    two_sizes = small_model(anchor_sizes=(8, 16)).config
     with pytest.raises(UserError, match="number of anchors"):
         starting_model(("cat",), two_sizes, TrainOptions(), load_checkpoint("a.pt"))
 
@@ -149,11 +166,9 @@ def test_vgg16_weights_from_a_file_in_torchvisions_naming():
     vgg = torchvision.models.vgg16().eval()
     torch.save(vgg.state_dict(), "vgg.pth")
     model = FasterRCNNVGG16(["a"], pretrained="vgg.pth")
-    image, pooled = torch.randn(1, 3, 32, 32), torch.randn(2, 512 * 7 * 7)
-    torch.testing.assert_close(model.extractor(image), vgg.features[:-1](image))
-    torch.testing.assert_close(
-        model.head.fc7(model.head.fc6(pooled).relu()), vgg.classifier[:4](pooled)
-    )
+    image, pooled = torch.randn(1, 3, 32, 32), torch.randn(2, 512, 7, 7)
+    torch.testing.assert_close(model.extractor(image)[0], vgg.features[:-1](image))
+    torch.testing.assert_close(model.head.top(pooled), vgg.classifier[:5](pooled.flatten(1)))
 
     torch.save(timm.create_model("resnet18").state_dict(), "vgg.pth")
     with pytest.raises(UserError, match="not the ImageNet weights of vgg16"):
@@ -172,7 +187,9 @@ def test_unreachable_weights_name_the_ways_on(tiny_data, tmp_path):
 
 
 def test_flags_override_the_checkpoint_and_it_the_preset():
-    settings = training_settings({"max_size": 70}, {"min_size": 50, "max_size": 60})
+    settings = training_settings(
+        {"max_size": 70}, PRESETS["demo"] | {"min_size": 50, "max_size": 60}
+    )
     assert [settings[key] for key in ("model", "rois", "min_size", "max_size")] == [
         "demo",
         64,
@@ -183,12 +200,17 @@ def test_flags_override_the_checkpoint_and_it_the_preset():
 
 
 def test_a_crowded_picture_raises_the_caps():
-    assert room_for_crowds({}, {}, 30) == {"train_proposals": 2000, "test_proposals": 300}
-    assert room_for_crowds({}, {"train_proposals": 9}, 900) == {"test_proposals": 2700}
+    assert room_for_crowds({}, {}, 30)["test_proposals"] == 300
+    crowded = room_for_crowds({}, {"train_proposals": 9}, 900)
+    assert (crowded["test_proposals"], crowded["detections"]) == (2700, 2700)
+    assert "train_proposals" not in crowded
 
 
 def test_the_preset_and_the_preprocessing_follow_the_weights():
-    assert training_settings({"data": "d"}, {"backbone": "resnet18"})["model"] == "demo"
-    assert training_settings({}, {"backbone": "vgg16"})["model"] == "vgg16"
+    for name, preset in PRESETS.items():
+        swapped = preset | {"backbone": "convnext_atto", "min_size": 99}
+        assert training_settings({"data": "d"}, swapped)["model"] == name
+    with pytest.raises(UserError, match="is a fast model, not dino"):
+        training_settings({"model": "dino"}, PRESETS["fast"])
     caffe = training_settings({"data": "d", "caffe_pretrain_path": "a.pth"}, {})
     assert (caffe["caffe_pretrain"], caffe["pretrained_path"]) == (True, "a.pth")

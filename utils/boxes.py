@@ -33,7 +33,7 @@ def bbox_iou(a: Tensor, b: Tensor, shared: Tensor | None = None) -> Tensor:
 
 
 def generalized_iou(a: Tensor, b: Tensor) -> Tensor:
-    """Pair by pair: the IoU, less the share of their hull that neither covers (Rezatofighi 2019)."""
+    """Pairwise IoU, less the share of the hull that neither covers (Rezatofighi et al. 2019)."""
     shared = bbox_intersection(a[..., None, :], b[..., None, :])[..., 0, 0]
     union = (bbox_area(a) + bbox_area(b) - shared).clamp(min=TINY)
     hull = bbox_area(torch.cat([a.minimum(b)[..., :2], a.maximum(b)[..., 2:]], -1))

@@ -43,7 +43,7 @@ class Convolution3x3(torch.autograd.Function):
 
 
 def _few_cells(grad: Tensor) -> Tensor | None:
-    """The picture, row and column `[3, N]` of each cell that has a gradient, unless they are many."""
+    """The picture, row and column `[3, N]` of each cell with a gradient, unless they are many."""
     if grad.flatten(2)[:, :, ::PROBE].any(1).float().mean() > SPARSE:
         return None
     touched = (grad.amax(1) != 0) | (grad.amin(1) != 0)

@@ -1,0 +1,86 @@
+import pytest
+import torch
+from helpers import read_split
+
+from config import Recipe
+from data import Transform
+from data.augment import AUGMENTATIONS, View
+from data.loader import training_loader
+from utils.sizing import Sizing
+from utils.structures import IGNORE
+
+
+def white_square(height=150, width=220):
+    image = torch.zeros(3, height, width, dtype=torch.uint8)
+    image[:, 30:90, 40:120] = 255
+    return image, torch.tensor([[40.0, 30, 120, 90]]), torch.tensor([2])
+
+
+@pytest.mark.parametrize(
+    ("size", "resized", "scale"),
+    [((375, 500), (600, 800), 1.6), ((100, 500), (200, 1000), 2), ((200, 8000), (25, 1000), 0.125)],
+)
+def test_sizes(size, resized, scale):
+    sample = Transform()(white_square(*size))
+    assert (sample.image.shape[1:], sample.scale) == (resized, scale)
+
+
+@pytest.mark.parametrize("resize", ["keep", "warp"])
+@pytest.mark.parametrize("augment", [*AUGMENTATIONS, "mosaic,crop,jitter,flip-both"])
+def test_boxes_follow_the_pixels(augment, resize):
+    transform = Transform(
+        200, 400, "keep" if augment == "multi-scale" else resize, augment.split(",")
+    )
+    checked = 0
+    for _ in range(30):
+        image, boxes, labels, _ = transform(white_square())
+        assert image.dtype == torch.uint8
+        assert transform.resize == "keep" or image.shape == (3, 200, 200)
+        assert labels.tolist() == [2] * len(boxes)
+        for x1, y1, x2, y2 in boxes.round().int().tolist():
+            assert 0 <= x1 < x2 <= image.shape[2]
+            assert 0 <= y1 < y2 <= image.shape[1]
+            assert (image[:, y1 + 3 : y2 - 3, x1 + 3 : x2 - 3] > 130).all()
+            checked += 1
+        if len(boxes) == 1 and "mosaic" not in augment:
+            area = (boxes[0, 2:] - boxes[0, :2]).prod().item()
+            assert (image[0] > image[0].max() * 0.6).sum().item() == pytest.approx(area, rel=0.15)
+    assert checked > 15
+
+
+@pytest.mark.parametrize("name", AUGMENTATIONS)
+def test_the_number_of_views_is_as_stated(name):
+    transform = Transform(60, 100, augment=[name])
+    views = {transform(white_square()).image.numpy().tobytes() for _ in range(60)}
+    assert len(views) == transform.views if transform.views else len(views) > 20
+
+
+@pytest.mark.parametrize("name", AUGMENTATIONS)
+@pytest.mark.parametrize(("size", "count"), [((1, 1), 1), ((3, 900), 1), ((50, 40), 0)])
+def test_awkward_pictures(name, size, count):
+    boxes = torch.tensor([[0.0, 0, size[1], size[0]]])[:count]
+    example = (torch.zeros(1, *size, dtype=torch.uint8).expand(3, -1, -1), boxes, torch.ones(count))
+    for _ in range(10):
+        sample = Transform(32, 64, augment=[name])(example)
+        assert sample.image.numel()
+        assert (sample.boxes[:, 2:] > sample.boxes[:, :2]).all()
+
+
+def test_a_crop_drops_what_it_mostly_cuts_off():
+    boxes = torch.tensor([[0.0, 0, 30, 10], [0, 0, 14, 10], [0, 0, 14, 10], [0, 0, 9, 10]])
+    view = View(white_square()[0], boxes, torch.tensor([0, 1, IGNORE, IGNORE]), Sizing())
+    part = view.window(-5, 10, 50, 50)
+    assert part.labels.tolist() == [0, IGNORE]
+    assert part.boxes.tolist() == [[0, 5, 20, 15], [0, 5, 4, 15]]
+
+
+def test_batches_depend_on_the_seed_alone(tiny_data):
+    def batches(workers, seed):
+        transform = Transform(48, augment=["mosaic", "crop", "colour", "flip"])
+        recipe, cpu = Recipe(seed=seed, batch_size=2), torch.device("cpu")
+        loader = training_loader(read_split(tiny_data, "train"), transform, recipe, cpu, workers)
+        return [batch.images.numpy().tobytes() for _ in range(2) for batch in loader]
+
+    state = torch.get_rng_state()
+    assert batches(0, seed=1) == batches(2, seed=1) != batches(0, seed=2)
+    assert torch.equal(torch.get_rng_state(), state)
