@@ -27,6 +27,7 @@ class ModelConfig:
     frozen_stride: int = flag(2, "do not train it down to its map of this stride", least=0)
     strides: tuple[int, ...] = flag((16,), "of the maps that the detector reads", least=4)
     pyramid_width: int = flag(0, "channels of the FPN; 0 reads the backbone's last map", least=0)
+    pyramid_blocks: int = flag(0, "ConvNeXt blocks in place of the FPN's 3x3 layers", least=0)
     caffe_pretrain: bool = flag(False, "Caffe's VGG16 weights and preprocessing")
 
     min_size: int = flag(600, "resize a picture's short side to this", least=16, most=8192)
@@ -270,15 +271,16 @@ PRESETS: dict[str, dict[str, Any]] = {
         "backbone": "vit_small_patch14_dinov2.lvd142m",
         "frozen_stride": 16,
         "pyramid_width": 192,
+        "pyramid_blocks": 2,
         "min_size": 448,
         "max_size": 448,
         "anchor_sizes": (40, 80, 160, 320),
-        "rois": 48,
+        "rois": 64,
         "head_width": 512,
         "epoch": 8,
-        "eval_every": 4,
+        "eval_every": 8,
         "batch_size": 4,
-        "lr": 5e-4,
+        "lr": 6e-4,
         "average": 0.1,
     },
     "ssd300": {**_SSD, "min_size": 300},

@@ -54,7 +54,7 @@ def train(**flags: Any) -> None:
     device = pick_device(fill(Hardware, flags).device)
     start = starting_checkpoint(flags)
     inherited = start.config if start else {}
-    settings = training_settings(flags, inherited)
+    settings = training_settings(flags, inherited, start.preset if start else None)
     training_transform(fill(ModelConfig, settings), fill(Recipe, settings))  # checks --augment
     sources = Sources(flags.get("data"))
     data = sources.for_training(flags.get("test_num"))
@@ -143,9 +143,11 @@ def check(**flags: Any) -> None:
     report, pictures = survey(sources)
     if options.model:
         from model.coverage import anchor_coverage
+        from utils.settings import fit_to_data
 
-        config = fill(ModelConfig, PRESETS[options.model])
-        report["unmatched_share"], _ = anchor_coverage(config, pictures.objects())
+        preset, objects = PRESETS[options.model], pictures.objects()
+        config = fill(ModelConfig, preset | fit_to_data(preset, {}, len(pictures), objects))
+        report["unmatched_share"], _ = anchor_coverage(config, objects)
 
     if "out" in flags:
         sources.refuse_to_write_in(options.out)

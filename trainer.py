@@ -115,23 +115,24 @@ class TrainingRun:
         log.info(f"See the detections in {sheet}")
 
     def _feature_cache(self) -> AbstractContextManager[None]:
-        if not self.transform.views or self.recipe.epoch == 1:
+        cache, views = self.model.feature_cache, self.transform.views
+        if cache.applies and not views:
+            log.warning("This --augment never repeats a view, so the backbone must run every epoch")
+        if not views or self.recipe.epoch == 1:
             return nullcontext()
-        scored = (self.data.val or self.data.test or self.data.train.head(0)).head(
-            self.scoring.test_num
-        )
-        views = len(self.data.train) * min(self.transform.views, self.recipe.epoch) + len(scored)
-        return self.model.feature_cache.kept_in(self.folder.path, views)
+        count = len(self.data.train) * min(views, self.recipe.epoch)
+        count += sum(len(index.head(self.scoring.test_num)) for index in self.data[1:3] if index)
+        return cache.kept_in(self.folder.path, count)
 
     def _save_and_score(self, epoch: int) -> Scores | None:
         val, test, last = self.data.val, self.data.test, epoch == self.recipe.epoch
         due = last or epoch % self.options.eval_every == 0
-        save_model(self.model, self.folder.path / "last.pt", epoch)
+        save_model(self.model, self.folder.path / "last.pt", epoch, self.options.model)
         scores = self._score("val", val, epoch) if val and due else None
         # Only validation may choose. Until it has, the best is the latest.
         if scores.map >= self.best_map if scores else self.best_map < 0:
             self.best_map, self.best_epoch = scores.map if scores else self.best_map, epoch
-            save_model(self.model, self.folder.path / "best.pt", epoch)
+            save_model(self.model, self.folder.path / "best.pt", epoch, self.options.model)
         if test and (last or (due and not val)):
             scores = self._score("test", test, epoch)
         return scores

@@ -11,7 +11,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-KINDS = ("none", "flip", *(f"flip,{k}" for k in ("multi-scale", "colour", "crop", "jitter", "mosaic")))
+KINDS = (
+    "none",
+    "flip",
+    *(f"flip,{k}" for k in ("multi-scale", "colour", "crop", "jitter", "mosaic")),
+)
 TRAIN = Path(__file__).resolve().parent.parent / "train.py"
 
 

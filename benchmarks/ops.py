@@ -53,9 +53,14 @@ def time_roi_pool(batch: int, count: int, device: torch.device) -> None:
 def time_roi_align(batch: int, count: int, device: torch.device) -> None:
     shapes = [(batch, 256, 152 >> level, 200 >> level) for level in range(4)]
     plain = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
-    channels_last = [x.detach().to(memory_format=torch.channels_last).requires_grad_() for x in plain]
+    channels_last = [
+        x.detach().to(memory_format=torch.channels_last).requires_grad_() for x in plain
+    ]
     rois = torch.cat([proposals(count, device) for _ in range(batch)])
-    pooler, named = torchvision.ops.MultiScaleRoIAlign(list("abcd"), 7, 2), dict(zip("abcd", plain, strict=True))
+    pooler, named = (
+        torchvision.ops.MultiScaleRoIAlign(list("abcd"), 7, 2),
+        dict(zip("abcd", plain, strict=True)),
+    )
 
     def both_ways(pooled: Tensor, features: list[Tensor]) -> object:
         return torch.autograd.grad(pooled, features, pooled.detach())

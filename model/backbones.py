@@ -15,7 +15,7 @@ from utils.messages import UserError
 from utils.preprocess import IMAGENET_MEAN, IMAGENET_STD
 
 VGG_LAYERS_TO_STRIDE = {0: 0, 1: 4, 2: 9, 4: 16, 8: 23, 16: 30}
-TRANSFORMER_TAPS = (0.75, 1.0)  # which blocks give maps, as shares of the depth
+TRANSFORMER_TAPS = (0.5, 0.75, 1.0)  # which blocks give maps, as shares of the depth
 
 
 class Backbone(NamedTuple):
@@ -104,6 +104,7 @@ def timm_backbone(config: ModelConfig, pretrained: Pretrained) -> Backbone:
         top = Top(pooled, maps[-1]["num_chs"])
     real_strides = [maps[tap]["reduction"] for tap in taps]
     multiple = real_strides[-1]  # so that maps halve exactly, and patches are whole
+    _try_another_size(network, multiple, config.backbone)
     statistics = (network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
     channels = [maps[tap]["num_chs"] for tap in taps]
     return Backbone(ChannelsFirst(network), channels, real_strides, multiple, statistics, top)
@@ -119,6 +120,16 @@ class ChannelsFirst(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
         return [x.permute(0, 3, 1, 2) if channels_last else x for x in self.network(images)]
+
+
+def _try_another_size(network: nn.Module, multiple: int, name: str) -> None:
+    picture = torch.zeros(1, 3, 3 * multiple, 5 * multiple)
+    try:
+        if not picture.is_meta:  # else a checkpoint is being opened, and it has run before
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                network(picture)
+    except (AssertionError, RuntimeError, ValueError):
+        raise UserError(f"--backbone={name} takes pictures of only some sizes") from None
 
 
 def _freeze_through(network: nn.Module, last: str) -> None:

@@ -10,7 +10,7 @@ from model.faster_rcnn import FasterRCNN, FasterRCNNVGG16
 from model.imagenet import Pretrained
 from model.losses import BOX_LOSSES
 from model.ssd import SSD
-from model.ssd_backbones import ssd_vgg16, with_pyramid
+from model.ssd_vgg import ssd_vgg16
 from utils.messages import UserError
 
 
@@ -20,11 +20,12 @@ def build_model(
     """The detector that `config` describes, with its backbone pretrained and the rest random."""
     _check(config)
     make_backbone = BACKBONES.get(config.backbone, timm_backbone)
-    if config.detector == "ssd" and config.backbone == "vgg16":
-        return SSD(ssd_vgg16(config, pretrained), label_names, config)
     if config.detector == "ssd":
-        wanted = replace(config, strides=(8, 16), pyramid_width=config.pyramid_width or 256)
-        return SSD(with_pyramid(make_backbone(wanted, pretrained), wanted), label_names, config)
+        own_maps = config.backbone == "vgg16"
+        width = config.pyramid_width or (0 if own_maps else 256)
+        config = replace(config, strides=(8, 16), pyramid_width=width)
+        backbone = (ssd_vgg16 if own_maps else make_backbone)(config, pretrained)
+        return SSD(backbone, label_names, config)
     if config.backbone == "vgg16" and not config.pyramid_width:
         return FasterRCNNVGG16(label_names, config, pretrained)
     return FasterRCNN(make_backbone(config, pretrained), label_names, config)

@@ -21,6 +21,7 @@ def anchor_coverage(config: ModelConfig, objects: Objects) -> tuple[float, str]:
     else:
         anchors = pyramid_anchors(config, config.strides)
         better = spread_sizes(box_sizes(resized), len(config.anchor_sizes), config.strides[0])
-        advice = show_flag("anchor_sizes", better)
+        larger = "a larger --min-size and --max-size"
+        advice = larger if better == config.anchor_sizes else show_flag("anchor_sizes", better)
     best = anchors.best_iou(torch.from_numpy(resized))
     return (best < AnchorTargetCreator.neg_iou_thresh).float().mean().item(), advice

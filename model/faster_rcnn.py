@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from config import ModelConfig
 from model.anchors import pyramid_anchors
-from model.backbones import Backbone, vgg16
+from model.backbones import Backbone, nominal_stride, vgg16
 from model.detector import Candidates, Detector
 from model.fpn import FeaturePyramid
 from model.imagenet import Pretrained
@@ -16,6 +16,7 @@ from model.roi_head import RoIHead
 from model.rpn import ProposalCreator, RegionProposalNetwork
 from model.targets import AnchorTargetCreator, ProposalTargetCreator
 from utils.boxes import loc2bbox, take
+from utils.messages import UserError
 from utils.structures import Batch, LossReport
 
 
@@ -27,8 +28,12 @@ class FasterRCNN(Detector):
         self.pyramid: nn.Module = nn.Identity()
         channels, strides = backbone.channels[-1], backbone.strides
         if config.pyramid_width:
-            self.pyramid = pyramid = FeaturePyramid(backbone, config.strides, config.pyramid_width)
+            self.pyramid = pyramid = FeaturePyramid(backbone, config)
             channels, strides = config.pyramid_width, pyramid.strides
+        elif (own := nominal_stride(strides[-1])) != config.strides[0]:
+            raise UserError(
+                f"{config.backbone}'s map has stride {own}; others need a --pyramid-width"
+            )
 
         self.rpn = RegionProposalNetwork(channels, pyramid_anchors(config, strides))
         self.head = RoIHead(backbone.top, channels, strides, len(label_names) + 1, config)

@@ -28,13 +28,14 @@ class FeatureCache:
     """Gives the same maps with a file or without: each picture's own, rounded to half precision."""
 
     def __init__(self, extractor: nn.Module) -> None:
-        self.extractor, self.built_frozen = extractor, _is_frozen(extractor)
+        self.extractor = extractor
+        self.built_frozen = not any(parameter.requires_grad for parameter in extractor.parameters())
         self.store: _Store | None = None
 
     @property
     def applies(self) -> bool:
-        on_cpu = all(parameter.is_cpu for parameter in self.extractor.parameters())
-        return self.built_frozen and on_cpu and _is_frozen(self.extractor)
+        parameters = self.extractor.parameters()
+        return self.built_frozen and all(p.is_cpu and not p.requires_grad for p in parameters)
 
     @contextmanager
     def kept_in(self, folder: Path, views: int) -> Iterator[None]:
@@ -53,7 +54,7 @@ class FeatureCache:
                 self.store = None
 
     def __call__(self, compute: Compute, batch: Batch) -> list[Tensor]:
-        if not (self.built_frozen and self.applies) or torch.compiler.is_exporting():
+        if not self.applies or torch.compiler.is_exporting():
             return compute(batch)
         pictures = [self._maps(compute, _alone(batch, i)) for i in range(len(batch.images))]
         return [_stack(level) for level in zip(*pictures, strict=True)]
@@ -74,10 +75,6 @@ class FeatureCache:
         dtype = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
         edits = sum(parameter._version for parameter in self.extractor.parameters())
         return hashlib.sha256(pixels.data).digest(), *picture.sizes[0].tolist(), dtype, edits
-
-
-def _is_frozen(network: nn.Module) -> bool:
-    return not any(parameter.requires_grad for parameter in network.parameters())
 
 
 def _alone(batch: Batch, i: int) -> Batch:

@@ -105,8 +105,6 @@ def _simple_faster_rcnn(
             f"{path}: does not record its preprocessing; pass --caffe-pretrain if it was trained "
             "from Caffe's VGG16, and --caffe-pretrain=False if from torchvision's"
         )
-    if caffe is not None and caffe != was_caffe:
-        raise UserError(f"{path}: records caffe_pretrain={was_caffe}; leave out --caffe-pretrain")
 
     use_drop = "head.classifier.3.weight" in weights
     weights = _renamed(weights, OLD_NAMES)
@@ -171,7 +169,7 @@ def _checkpoint(
 ) -> Checkpoint:
     config = {f.name: PRESETS[preset].get(f.name, f.default) for f in fields(ModelConfig)}
     weights |= normalize.state_dict(prefix="normalize.")
-    return Checkpoint(config | settings, _label_names(rows), weights, epoch=0)
+    return Checkpoint(config | settings, _label_names(rows), weights, 0, preset)
 
 
 def _label_names(rows: int) -> list[str]:

@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 
+from timm.models.convnext import ConvNeXtBlock
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from config import ModelConfig
 from model.backbones import Backbone, nominal_stride
 
 
 class FeaturePyramid(nn.Module):
-    """Maps of one width at the `wanted` strides, from whichever maps the backbone has."""
+    """Maps of one width at the configured strides, from whichever maps the backbone has."""
 
-    def __init__(self, backbone: Backbone, wanted: Sequence[int], width: int) -> None:
+    def __init__(self, backbone: Backbone, config: ModelConfig) -> None:
         super().__init__()
+        wanted, width = config.strides, config.pyramid_width
         self.given, self.wanted = tuple(map(nominal_stride, backbone.strides)), tuple(wanted)
         deepest = self.given[-1]
         self.strides = tuple(stride * backbone.strides[-1] / deepest for stride in wanted)
@@ -29,10 +32,8 @@ class FeaturePyramid(nn.Module):
             }
         )
         outputs = [s for s in self.path if s in wanted] or [deepest]
-        self.output = nn.ModuleDict(
-            {str(s): nn.Conv2d(width, width, 3, padding=1) for s in outputs}
-        )
-        for layer in self.modules():
+        self.output = nn.ModuleDict({str(s): _output_layers(config) for s in outputs})
+        for layer in (*self.lateral, *self.output.values()):
             if isinstance(layer, nn.Conv2d):
                 nn.init.kaiming_uniform_(layer.weight, a=1)
                 nn.init.zeros_(layer.get_parameter("bias"))
@@ -54,3 +55,13 @@ class FeaturePyramid(nn.Module):
         while (coarsest := max(levels)) < self.wanted[-1]:
             levels[2 * coarsest] = levels[coarsest][:, :, ::2, ::2]
         return [levels[stride] for stride in self.wanted]
+
+
+def _output_layers(config: ModelConfig) -> nn.Module:
+    """A frozen backbone cannot learn where objects end, so it needs more here than one filter."""
+    width, count = config.pyramid_width, config.pyramid_blocks
+    if not count:
+        return nn.Conv2d(width, width, 3, padding=1)
+    return nn.Sequential(
+        *(ConvNeXtBlock(width, mlp_ratio=2, ls_init_value=0.5) for _ in range(count))
+    )

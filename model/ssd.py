@@ -10,6 +10,7 @@ from config import ModelConfig
 from model.anchors import Anchors, extent_of, per_anchor
 from model.backbones import Backbone
 from model.detector import Candidates, Detector
+from model.fpn import FeaturePyramid
 from model.losses import box_errors, class_errors, confusion_matrix
 from model.matching import match
 from model.ops.layers import use_fast_layers
@@ -19,6 +20,7 @@ from utils.structures import BACKGROUND, IGNORE, Batch, LossReport
 
 MATCH_IOU = 0.5
 NEGATIVES_PER_POSITIVE = 3
+BACKGROUND_ODDS = 3  # at the start: as among the boxes that the loss counts
 
 
 class SSD(Detector):
@@ -26,7 +28,12 @@ class SSD(Detector):
 
     def __init__(self, backbone: Backbone, label_names: Sequence[str], config: ModelConfig):
         super().__init__(backbone, label_names, config)
+        self.pyramid: nn.Module = nn.Identity()
         channels, strides = list(backbone.channels), list(backbone.strides)
+        if config.pyramid_width:
+            self.pyramid = pyramid = FeaturePyramid(backbone, config)
+            channels, strides = [config.pyramid_width] * 2, list(pyramid.strides)
+
         self.extras = nn.ModuleList()
         for stride, halves in extra_maps(config, strides[-1]):
             width = 256 if self.extras else 512
@@ -41,18 +48,28 @@ class SSD(Detector):
         self.score = nn.ModuleList(
             nn.Conv2d(c, boxes * n_class, 3, padding=1) for c, boxes in heads
         )
-        for layer in nn.ModuleList([self.extras, self.loc, self.score]).modules():
-            if isinstance(layer, nn.Conv2d):
-                nn.init.xavier_uniform_(layer.weight)
-                nn.init.zeros_(layer.get_parameter("bias"))
+        self._initialise(n_class)
         use_fast_layers(self)
+
+    @torch.no_grad()
+    def _initialise(self, n_class: int) -> None:
+        """Each default box starts as it is, and as background, which nearly all of them are."""
+        for layer in self.extras.modules():
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight)
+                nn.init.zeros_(layer.get_parameter("bias"))
+        for layer in (*self.loc, *self.score):
+            layer.get_parameter("weight").normal_(std=0.001)
+            layer.get_parameter("bias").zero_()
+        for layer in self.score:
+            layer.get_parameter("bias")[::n_class] = math.log(BACKGROUND_ODDS * (n_class - 1))
 
     def canvas(self, height: int, width: int) -> tuple[int, int]:
         return super().canvas(self.config.min_size, self.config.min_size)
 
     def multibox(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Default boxes `[N, 4]`, their offsets `[B, N, 4]` and their logits `[B, N, n_class]`."""
-        maps = list(self.extract(batch))
+        maps = list(self.pyramid(self.extract(batch)))
         for layers in self.extras:
             maps.append(layers(maps[-1]))
         locs = [layer(x) for layer, x in zip(self.loc, maps, strict=True)]
@@ -71,7 +88,7 @@ class SSD(Detector):
             batch.labels,
             pos_iou=MATCH_IOU,
             neg_iou=MATCH_IOU,
-            best_for_each_box=True,
+            claim_best=True,
         )
         targets = target_locs(anchors, labels, best_box, batch.boxes)
 
@@ -109,8 +126,9 @@ def extra_maps(config: ModelConfig, stride: float) -> list[tuple[float, bool]]:
     SSD300's last two take a cell off each edge instead, and their boxes spread over the picture.
     """
     cells, maps = math.ceil(config.min_size / stride), []
-    for _ in config.box_scales[3:]:
-        halves = cells not in (3, 5)
+    count = len(config.box_scales) - 3
+    for level in range(count):
+        halves = count > 4 or level < 2 or cells < 3
         cells = math.ceil(cells / 2) if halves else cells - 2
         stride = min(2 * stride, config.min_size) if halves else config.min_size / cells
         maps.append((stride, halves))

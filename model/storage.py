@@ -16,9 +16,12 @@ from utils.labels import match_names
 from utils.messages import UserError, log
 
 
-def save_model(model: Detector, path: str | Path, epoch: int = 0) -> None:
+def save_model(
+    model: Detector, path: str | Path, epoch: int = 0, preset: str | None = None
+) -> None:
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-    save_checkpoint(Checkpoint(asdict(model.config), list(model.label_names), weights, epoch), path)
+    config, names = asdict(model.config), list(model.label_names)
+    save_checkpoint(Checkpoint(config, names, weights, epoch, preset), path)
 
 
 def load_checkpoint(path: str | Path, caffe_pretrain: bool | None = None) -> Checkpoint:
@@ -30,8 +33,16 @@ def load_checkpoint(path: str | Path, caffe_pretrain: bool | None = None) -> Che
             f"{path}: not a checkpoint of frcnn, simple-faster-rcnn, or torchvision's "
             "fasterrcnn_resnet50_fpn or ssd300_vgg16; or else a damaged one"
         )
-    if caffe_pretrain not in (None, checkpoint.config.get("caffe_pretrain")):
-        raise UserError(f"{path}: has other preprocessing; leave out --caffe-pretrain")
+    return _with_preprocessing(checkpoint, path, caffe_pretrain)
+
+
+def _coco_checkpoint(model: str, caffe_pretrain: bool | None) -> Checkpoint:
+    return _with_preprocessing(fetch_coco(model), "--pretrained=coco", caffe_pretrain)
+
+
+def _with_preprocessing(checkpoint: Checkpoint, source: object, caffe: bool | None) -> Checkpoint:
+    if caffe not in (None, checkpoint.config.get("caffe_pretrain")):
+        raise UserError(f"{source}: has other preprocessing; leave out --caffe-pretrain")
     return checkpoint
 
 
@@ -44,7 +55,7 @@ def coco_model(
     model: str = "resnet50_fpn", device: str | torch.device = "cpu", **changes: Any
 ) -> Detector:
     """torchvision's detector of COCO's classes: `resnet50_fpn` or `ssd300`."""
-    return _restore(fetch_coco(model), model, device, changes)
+    return _restore(_coco_checkpoint(model, changes.get("caffe_pretrain")), model, device, changes)
 
 
 def _restore(
@@ -69,7 +80,7 @@ def starting_checkpoint(flags: Mapping[str, Any]) -> Checkpoint | None:
     if path and coco:
         raise UserError("start from --load-path or from --pretrained=coco, not from both")
     if coco:
-        return fetch_coco(flags.get("model", "resnet50_fpn"))
+        return _coco_checkpoint(flags.get("model", "resnet50_fpn"), flags.get("caffe_pretrain"))
     return load_checkpoint(path, flags.get("caffe_pretrain")) if path else None
 
 

@@ -1,4 +1,3 @@
-
 import torch
 import torchvision
 from helpers import random_boxes

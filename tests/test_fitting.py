@@ -39,7 +39,7 @@ def test_fitted_anchors_cover_the_boxes(kind):
 def test_small_objects_get_larger_pictures_and_a_finer_map():
     large, small, tiny = (fitted(objects(side, 1, (1000, 1000))) for side in (400, 60, 8))
     assert large.max_size < small.max_size < tiny.max_size
-    assert (small.strides, tiny.strides) == ((8,), (4,))
+    assert (large.strides, small.strides, tiny.strides) == ((16,), (8,), (4,))
 
 
 def test_flags_are_never_overruled():

@@ -13,7 +13,7 @@ from torch import nn
 from torchvision.models import detection
 from torchvision.ops import FrozenBatchNorm2d
 
-from model import foreign, load_model
+from model import coco_model, foreign, load_model
 from model.storage import load_checkpoint
 from utils.labels import VOC_BBOX_LABEL_NAMES
 from utils.messages import UserError
@@ -65,8 +65,9 @@ def test_its_other_layouts(old_checkpoint):
     for content in (weights, {"model": weights, "config": {"milestone": 1}}):
         with pytest.raises(UserError, match="--caffe-pretrain"):
             converted(content)
-    with pytest.raises(UserError, match="records caffe_pretrain=False"):
-        converted(old_checkpoint, caffe=True)
+    assert not converted({"model": weights, "config": {"caffe_pretrain": 0}}, True).config[
+        "caffe_pretrain"
+    ]
 
 
 def seeded_fpn(classes, frozen=False, **sizes):
@@ -78,8 +79,9 @@ def seeded_fpn(classes, frozen=False, **sizes):
             norm.running_var.uniform_(1e-5, 1e-4)  # so small that the epsilon matters
             norm.weight.data = norm.running_var.sqrt() * (0.3 if name.endswith("bn3") else 1)
             norm.bias.data.normal_(0, 0.1)
-    for layer in (peer.rpn.head.cls_logits, peer.roi_heads.box_predictor.cls_score):
-        nn.init.normal_(layer.weight, std=0.2)
+    nn.init.normal_(peer.rpn.head.cls_logits.weight, std=0.2)
+    nn.init.normal_(peer.roi_heads.box_predictor.cls_score.weight, std=0.2)
+    peer.roi_heads.score_thresh = 0.02
     return peer
 
 
@@ -133,8 +135,6 @@ def publish(web_server, tmp_path, monkeypatch):
 
 
 def test_coco_weights_run_with_no_epsilon_under_their_old_names(publish):
-    from model import coco_model
-
     peer = seeded_fpn(91, frozen=True, min_size=200)
     old_name = r"(blocks\.\d|head\.conv)(\.0)+\."
     publish("resnet50_fpn", {re.sub(old_name, r"\1.", n): t for n, t in peer.state_dict().items()})
@@ -152,6 +152,7 @@ def test_predicting_and_fine_tuning_from_coco(frcnn, publish, tiny_data):
     peer = seeded_ssd(91)
     publish("ssd300", peer.state_dict())
     assert frcnn("predict", picture, *coco, "--score-thresh=0.01").code == 0
+    assert "other preprocessing" in frcnn("predict", picture, *coco, "--caffe-pretrain").err
     assert json.loads(Path("predictions/detections.json").read_text())
 
     flags = ["--epoch=1", "--lr=1e-20", "--min-size=64", "--visdom=False", "--out=run"]

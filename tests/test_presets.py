@@ -14,12 +14,11 @@ from utils.optimizers import learning_rate, set_learning_rate
 from utils.structures import make_batch
 
 TINY = {"min_size": 64, "max_size": 96, "rois": 8, "test_proposals": 10, "min_proposal_size": 0}
-# ResNet-101's ImageNet weights are not needed to learn four pictures by heart.
-OVERFITTING = {
-    "resnet101": {"pretrained": False, "anchor_sizes": (32, 48, 64), "roi_size": 4},
-    "resnet50_fpn": {"anchor_sizes": (8, 16, 40, 64, 96), "pyramid_width": 64},
-    "ssd300": {},
-    "ssd512": {},
+# Narrow heads keep it quick. The C4 model is the same on any ResNet, so it takes a small one.
+QUICK = {
+    "vgg16": {"head_width": 256},
+    "resnet101": {"backbone": "resnet18.tv_in1k", "roi_size": 6},
+    "resnet50_fpn": {"anchor_sizes": (8, 16, 40, 64, 96), "pyramid_width": 64, "head_width": 256},
 }
 
 
@@ -37,14 +36,14 @@ def test_a_preset_overfits_survives_an_empty_batch_and_round_trips(preset):
     large = np.prod(index.boxes[:, 2:] - index.boxes[:, :2], 1) > 50_000
     alone = np.bincount(index.owners)[index.owners] == 1
     index = index.select(np.isin(np.arange(len(index)), index.owners[large & alone])).head(4)
-    changes = {"pretrained": True} | TINY | OVERFITTING.get(preset, {"anchor_sizes": (32, 48, 64)})
-    model = preset_model(preset, index.label_names, **changes)
+    changes = TINY | {"anchor_sizes": (32, 48, 64)} | QUICK.get(preset, {})
+    model = preset_model(preset, index.label_names, pretrained=True, **changes)
 
     config, steps = model.config, 40
     transform = Transform(config.min_size, config.max_size, config.resize, augment=())
     batch = make_batch([transform(example) for example in BboxDataset(index)])
-    recipe = Recipe(lr=1e-3, backbone_lr=0.03, use_adam=True, warmup=0.1, schedule="cosine")
-    trainer = FasterRCNNTrainer(model, Recipe(**vars(recipe) | RATES.get(preset, {})), "fp32")
+    recipe = Recipe(lr=5e-4, backbone_lr=0.05, use_adam=True, warmup=0.1, schedule="cosine")
+    trainer = FasterRCNNTrainer(model, recipe, "fp32")
     for step in range(steps):
         set_learning_rate(trainer.optimizer, learning_rate(trainer.recipe, step, steps))
         trainer.train_step(batch)
@@ -54,9 +53,6 @@ def test_a_preset_overfits_survives_an_empty_batch_and_round_trips(preset):
     assert 0 < losses["total_loss"] < 100
     assert all(parameter.isfinite().all() for parameter in model.parameters())
     assert_round_trips(model)
-
-
-RATES = {"vgg16": {"lr": 1e-4}, "resnet101": {"lr": 3e-4}, "resnet50_fpn": {"lr": 3e-4}}
 
 
 @pytest.mark.parametrize("preset", ["vgg16", "resnet50_fpn", "fast", "ssd300"])

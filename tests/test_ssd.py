@@ -6,6 +6,7 @@ from torchvision.models.detection import ssd300_vgg16
 from config import PRESETS, ModelConfig
 from model import load_model
 from model.detector import Candidates
+from model.matching import match
 from model.ssd import default_boxes, extra_maps, hard_negatives
 from utils.boxes import centre_and_extent
 from utils.flags import fill
@@ -41,7 +42,7 @@ def test_the_loss_agrees_with_torchvisions():
     peer.backbone.features[0].weight.data /= 20
     torch.save(peer.state_dict(), "ssd.pth")
     samples = [random_sample(300, 300, boxes=count) for count in (3, 1)]
-    # Large boxes each have a best default box of their own, so that ties do not matter.
+    # Each of these has one best default box, so that ties do not matter.
     samples[0].boxes[:] = torch.tensor([[9, 21, 151, 133], [101, 93, 287, 281], [203, 7, 270, 99]])
     samples[1].boxes[:] = torch.tensor([31, 45, 222, 260])
     truth = [{"boxes": sample.boxes, "labels": sample.labels + 1} for sample in samples]
@@ -51,6 +52,25 @@ def test_the_loss_agrees_with_torchvisions():
     classification = losses["pos_cls_loss"] + losses["neg_cls_loss"]
     assert classification == pytest.approx(expected["classification"].item(), rel=1e-4)
     assert losses["loc_loss"] == pytest.approx(2 * expected["bbox_regression"].item(), rel=1e-4)
+
+
+def test_a_small_object_claims_a_box_that_overlaps_a_larger_one_more():
+    anchors = torch.tensor([[[0.0, 0, 30, 30], [8, 0, 38, 30], [90, 90, 99, 99]]])
+    truth = torch.tensor([[[6.0, 0, 34, 28], [1, 5, 13, 17], [0, 0, 0, 0]]])
+    thresholds = {"pos_iou": 0.5, "neg_iou": 0.5, "claim_best": True}
+    labels, _ = match(
+        anchors, torch.ones(1, 3).bool(), truth, torch.tensor([[1, 2, 0]]), **thresholds
+    )
+    assert labels.tolist() == [[2, 1, 0]]
+
+
+@pytest.mark.parametrize("preset", ["ssd300", "ssd512"])
+def test_any_size_of_square(preset):
+    with torch.device("meta"):
+        models = [preset_model(preset, min_size=side).to("meta") for side in (17, 130, 260, 515)]
+    for model in models:
+        anchors, locs, _ = model.multibox(make_batch([random_sample()]).to("meta"))
+        assert len(anchors) == locs.shape[1]
 
 
 def test_hard_negatives_by_hand():

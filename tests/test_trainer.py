@@ -187,9 +187,7 @@ def test_unreachable_weights_name_the_ways_on(tiny_data, tmp_path):
 
 
 def test_flags_override_the_checkpoint_and_it_the_preset():
-    settings = training_settings(
-        {"max_size": 70}, PRESETS["demo"] | {"min_size": 50, "max_size": 60}
-    )
+    settings = training_settings({"max_size": 70}, {"min_size": 50, "max_size": 60}, "demo")
     assert [settings[key] for key in ("model", "rois", "min_size", "max_size")] == [
         "demo",
         64,
@@ -207,10 +205,9 @@ def test_a_crowded_picture_raises_the_caps():
 
 
 def test_the_preset_and_the_preprocessing_follow_the_weights():
-    for name, preset in PRESETS.items():
-        swapped = preset | {"backbone": "convnext_atto", "min_size": 99}
-        assert training_settings({"data": "d"}, swapped)["model"] == name
+    assert training_settings({"data": "d"}, {"backbone": "convnext_atto"}, "fast")["use_adam"]
+    assert training_settings({}, {"detector": "ssd"})["model"] == "ssd300"
     with pytest.raises(UserError, match="is a fast model, not dino"):
-        training_settings({"model": "dino"}, PRESETS["fast"])
+        training_settings({"model": "dino"}, PRESETS["fast"], "fast")
     caffe = training_settings({"data": "d", "caffe_pretrain_path": "a.pth"}, {})
     assert (caffe["caffe_pretrain"], caffe["pretrained_path"]) == (True, "a.pth")

@@ -30,6 +30,7 @@ class Checkpoint(NamedTuple):
     label_names: list[str]
     weights: dict[str, Tensor]
     epoch: int
+    preset: str | None = None  # the --model that trained it, whose recipe fine-tuning takes
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: str | Path) -> None:

@@ -13,7 +13,8 @@ from utils.sizing import sizing_of
 SMALL_PERCENTILE = 10  # of a class's boxes
 SMALL_PIXELS = 24  # what such a box should measure in the resized picture
 LONG_SIDES = (320, 1024)
-FINE_BELOW = 12  # pixels; boxes that even the largest picture leaves smaller need stride 4
+# Pixels of such a box: under the first, the map's stride is 4, and from the second it is 16.
+FINE_BELOW, COARSE_FROM = 12, 64
 PICTURES_SEEN = 2400  # in a whole run, within the limits on epochs
 EPOCHS = (6, 100)
 
@@ -67,8 +68,8 @@ def fit_model(config: ModelConfig, objects: Objects, fixed: Collection[str]) -> 
 
     resized = resized_boxes(objects, settle())
     pixels = small * np.median(box_sizes(resized) / shares)
-    if config.pyramid_width and len(config.strides) == 1 and pixels < FINE_BELOW:
-        settle(strides=(4,))
+    if config.pyramid_width and len(config.strides) == 1:
+        settle(strides=(4 if pixels < FINE_BELOW else 8 if pixels < COARSE_FROM else 16,))
 
     extents = resized[:, 2:] - resized[:, :2]
     flat, tall = np.percentile(extents[:, 1] / extents[:, 0], [5, 95]).clip(1 / 16, 16)

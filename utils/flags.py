@@ -42,12 +42,16 @@ def _required(kind: Any) -> Any:
     return get_args(kind)[0] if NoneType in get_args(kind) else kind
 
 
+def _further_positions(kind: Any) -> tuple[str, ...]:
+    """The words, for `bool | Literal[...]`."""
+    return get_args(get_args(kind)[1]) if bool in get_args(kind) else ()
+
+
 def _convert(text: str, kind: Any, limits: Mapping[str, Any]) -> Any:
     """Raises a ValueError that says what was expected."""
     if _required(kind) is not kind:
         return None if text == "None" else _convert(text, _required(kind), limits)
-    if bool in get_args(kind):  # a switch with further positions
-        words = get_args(get_args(kind)[1])
+    if words := _further_positions(kind):
         if text.lower() not in (*BOOLEANS, *words):
             raise ValueError(f"True, False or {', '.join(words)}")
         return BOOLEANS.get(text.lower(), text.lower())
@@ -133,7 +137,8 @@ class Command:
             if not equals and positive != name.replace("-", "_") and self._is_switch(positive):
                 name, value = positive, "False"
             elif not equals and self._is_switch(self._field(name).name):
-                value = rest.pop(0) if rest and rest[0].lower() in (*BOOLEANS, "coco") else "True"
+                positions = (*BOOLEANS, *_further_positions(self._field(name).type))
+                value = rest.pop(0) if rest and rest[0].lower() in positions else "True"
             elif not equals and rest and not rest[0].startswith("--"):
                 value = rest.pop(0)
             self._field(name)

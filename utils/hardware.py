@@ -42,7 +42,7 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     """Run convolutions and linear layers in `dtype`. Box geometry uses neither, and stays fp32."""
     enabled = dtype != torch.float32
-    # The cache of cast weights cannot be recorded in a CUDA graph, and no weight is used twice.
+    # The cache of cast weights cannot be recorded in a CUDA graph.
     return torch.autocast(device.type, dtype if enabled else None, enabled, cache_enabled=False)
 
 

@@ -6,36 +6,37 @@ from typing import Any
 
 from config import ADAM_LR, CAFFE_WEIGHTS, PRESETS, ModelConfig, Recipe, TrainOptions
 from utils.fitting import Objects, fit_epochs, fit_model
-from utils.flags import fill, show_flag
+from utils.flags import dashed, fill, show_flag
 from utils.messages import UserError, log
 
 PROPOSALS_PER_BOX = 3
-# What tells the presets apart, and no fitting to the data changes.
-STRUCTURE = ("backbone", "pyramid_width", "head_width", "roi_size", "roi_pooling", "frozen_stride")
+# The flags that only one of the detectors reads.
+OWN_FLAGS = {
+    "ssd": {"box_scales"},
+    "faster_rcnn": {
+        *("strides", "max_size", "anchor_sizes", "anchor_ratios", "corner_anchors"),
+        *("border_anchors", "min_proposal_size", "train_candidates", "train_proposals"),
+        *("test_proposals", "rois", "positive_rois", "roi_pooling", "roi_size", "head_width"),
+        *("use_drop", "class_agnostic", "rpn_sigma"),
+    },
+}
 
 
-def presets_like(config: Mapping[str, Any]) -> list[str]:
-    """The presets that are nearest to a checkpoint's model."""
-
-    def traits(settings: Mapping[str, Any]) -> list[object]:
-        model = fill(ModelConfig, settings)
-        return [*[model.detector] * 9, len(model.box_scales), *map(vars(model).get, STRUCTURE)]
-
-    distances = {
-        name: sum(a != b for a, b in zip(traits(preset), traits(config), strict=True))
-        for name, preset in PRESETS.items()
-    }
-    return [name for name, distance in distances.items() if distance == min(distances.values())]
-
-
-def training_settings(flags: Mapping[str, Any], inherited: Mapping[str, Any]) -> dict[str, Any]:
-    """`inherited` is the model's configuration in the checkpoint that the run starts from."""
+def training_settings(
+    flags: Mapping[str, Any], inherited: Mapping[str, Any], preset: str | None = None
+) -> dict[str, Any]:
+    """`inherited` and `preset` are those of the checkpoint that the run starts from."""
     data = flags.get("data")
-    fitting = presets_like(inherited) if inherited else []
-    model = flags.get("model") or next(iter(fitting), TrainOptions.model if data else "demo")
-    if fitting and model not in fitting:
-        raise UserError(f"the checkpoint is a {fitting[0]} model, not {model}; leave out --model")
+    usual = "ssd300" if inherited.get("detector") == "ssd" else TrainOptions.model
+    model = flags.get("model") or preset or (usual if data or inherited else "demo")
+    if preset not in (None, model):
+        raise UserError(f"the checkpoint is a {preset} model, not {model}; leave out --model")
     settings = {**PRESETS[model], **inherited, **flags, "model": model}
+    for detector, own in OWN_FLAGS.items():
+        if detector != fill(ModelConfig, settings).detector and (unread := own & flags.keys()):
+            raise UserError(
+                f"{dashed(min(unread))} is for {detector}, and {model} has no use for it"
+            )
     backbone = settings.get("backbone", ModelConfig.backbone)
 
     # The preset's rate and decay are for the preset's optimiser.
@@ -75,7 +76,7 @@ def fit_to_data(
     settings: Mapping[str, Any], fixed: Mapping[str, Any], pictures: int, objects: Objects
 ) -> dict[str, Any]:
     """What `--fit` changes, of all that is not `fixed`."""
-    if not settings.get("fit"):
+    if not settings.get("fit") or not len(objects.boxes):
         return {}
     config, changes = fill(ModelConfig, settings), {}
     if config.detector == "faster_rcnn":

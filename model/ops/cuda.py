@@ -35,7 +35,7 @@ def _modules(device: int) -> dict[str, Any]:
                 module.compile()
     except Exception as error:  # absent, or built for another CUDA than PyTorch's
         log.warning(
-            f"RoI pooling and NMS use torchvision.ops, which is slower, as cupy is not usable "
+            f"Slower stand-ins, such as torchvision.ops, replace the kernels: cupy is not usable "
             f"({first_line(error)}). Install the cupy build for CUDA {torch.version.cuda}."
         )
         return {}
