@@ -85,7 +85,7 @@ def _alone(batch: Batch, i: int) -> Batch:
 
 
 def _stack(maps: Sequence[np.ndarray]) -> Tensor:
-    stacked = torch.zeros(len(maps), *np.max([x.shape for x in maps], axis=0).tolist())
+    stacked = torch.zeros(len(maps), *(max(x.shape[axis] for x in maps) for axis in range(3)))
     for canvas, x in zip(stacked, maps, strict=True):
         canvas[: x.shape[0], : x.shape[1]] = torch.from_numpy(x)
     return stacked.permute(0, 3, 1, 2)

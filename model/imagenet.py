@@ -61,7 +61,8 @@ def map_info(name: str) -> tuple[type, list[dict[str, Any]]]:
     try:
         with torch.device("meta"):
             kind = type(timm.create_model(name))
-            return kind, timm.create_model(name, features_only=True).feature_info.info
+            network: Any = timm.create_model(name, features_only=True)
+        return kind, network.feature_info.info
     except (RuntimeError, AssertionError) as error:
         raise UserError(f"--backbone={name} gives no feature maps: {first_line(error)}") from None
 

@@ -87,9 +87,9 @@ class ProposalCreator:
     def _best_of_each_map(self, objectness: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Scores and indices, `[B, maps * K]`. A map with under K anchors is padded with -inf."""
         scores, indices, first = [], [], 0
-        width = torch.sym_min(self.n_pre_nms, counts[0])
+        width = min(self.n_pre_nms, counts[0])
         for count in counts:
-            kept = torch.sym_min(width, count)
+            kept = min(width, count)
             score, index = objectness[:, first : first + count].topk(kept)
             scores.append(F.pad(score, (0, width - kept), value=-math.inf))
             indices.append(F.pad(index + first, (0, width - kept)))
