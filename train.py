@@ -44,6 +44,7 @@ def train(**flags: Any) -> None:
 
     from data.loader import training_transform
     from data.sources import Sources
+    from model.build import check_config
     from model.storage import starting_checkpoint, starting_model
     from trainer import FasterRCNNTrainer, TrainingRun
     from utils.dashboard.panes import Dashboard
@@ -55,6 +56,7 @@ def train(**flags: Any) -> None:
     start = starting_checkpoint(flags)
     inherited = start.config if start else {}
     settings = training_settings(flags, inherited, start.preset if start else None)
+    check_config(fill(ModelConfig, settings))
     training_transform(fill(ModelConfig, settings), fill(Recipe, settings))  # checks --augment
     sources = Sources(flags.get("data"))
     data = sources.for_training(flags.get("test_num"))

@@ -25,6 +25,8 @@ class Transform:
     augment: Sequence[str] = ("flip",)
 
     def __post_init__(self) -> None:
+        if isinstance(self.augment, str):
+            object.__setattr__(self, "augment", self.augment.split(","))
         if unknown := [name for name in self.augment if name not in AUGMENTATIONS]:
             raise UserError(f"--augment takes {', '.join(AUGMENTATIONS)}; not {unknown[0]!r}")
         if "multi-scale" in self.augment and self.resize != "keep":

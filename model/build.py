@@ -18,7 +18,7 @@ def build_model(
     label_names: Sequence[str], config: ModelConfig = ModelConfig(), pretrained: Pretrained = True
 ) -> Detector:
     """The detector that `config` describes, with its backbone pretrained and the rest random."""
-    _check(config)
+    check_config(config)
     make_backbone = BACKBONES.get(config.backbone, timm_backbone)
     if config.detector == "ssd":
         own_maps = config.backbone == "vgg16"
@@ -31,7 +31,7 @@ def build_model(
     return FasterRCNN(make_backbone(config, pretrained), label_names, config)
 
 
-def _check(config: ModelConfig) -> None:
+def check_config(config: ModelConfig) -> None:
     strides = list(config.strides)
     if config.box_loss not in BOX_LOSSES:
         raise UserError(f"--box-loss takes one of {', '.join(BOX_LOSSES)}, not {config.box_loss!r}")

@@ -11,6 +11,7 @@ from typing import Any
 
 import timm
 import torch
+from timm.models import EfficientNetFeatures, MobileNetV3Features
 from timm.models._features import FeatureGetterNet
 
 from utils.messages import UserError, first_line
@@ -73,7 +74,12 @@ def feature_network(name: str, pretrained: Pretrained, taps: Sequence[int]) -> A
     accepted = inspect.signature(kind).parameters
     options = {option: value for option, value in ANY_SIZE.items() if option in accepted}
     if len({info["reduction"] for info in maps}) > 1:
-        return imagenet_network(name, pretrained, features_only=True, out_indices=taps, **options)
+        network = imagenet_network(
+            name, pretrained, features_only=True, out_indices=taps, **options
+        )
+        if isinstance(network, EfficientNetFeatures | MobileNetV3Features):  # these are not cut
+            network.blocks = network.blocks[: int(maps[taps[-1]]["module"].split(".")[1]) + 1]
+        return network
     # A plain transformer's blocks give unnormalised sums, so they pass through its last norm.
     whole = imagenet_network(name, pretrained, **options)
     network = FeatureGetterNet(whole, tuple(taps), norm=True)

@@ -95,7 +95,6 @@ def test_help_lists_every_flag_with_its_default(frcnn, name):
         ("train --data=good --strides=8,32", "powers of two in a row"),
         ("train --data=good --strides=8", "need a --pyramid-width"),
         ("train --data=good --model=resnet50_fpn --anchor-sizes=8,16", "among 5 maps"),
-        ("train --data=good --model=ssd300 --anchor-sizes=8", "ssd300 has no use for it"),
         ("train --data=good --strides=8 --deepest-stride=8 --pretrained=False", "has stride 16"),
         ("train --data=good --backbone=cait_xxs24_224 --pretrained=False", "only some sizes"),
         ("train good", "unexpected word 'good'"),

@@ -6,6 +6,7 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import assert_has_detections, shared
@@ -15,6 +16,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from model import coco_model, foreign, load_model
 from model.storage import load_checkpoint
+from utils.checkpoint import read_weights_file
 from utils.labels import VOC_BBOX_LABEL_NAMES
 from utils.messages import UserError
 from utils.preprocess import resize, to_tensor
@@ -68,6 +70,14 @@ def test_its_other_layouts(old_checkpoint):
     assert not converted({"model": weights, "config": {"caffe_pretrain": 0}}, True).config[
         "caffe_pretrain"
     ]
+
+
+def test_a_score_that_numpy_1_saved():
+    torch.save({"best_map": np.float64(0.7)}, "a.pth", _use_new_zipfile_serialization=False)
+    content = Path("a.pth").read_bytes()
+    assert b"numpy._core" in content
+    Path("a.pth").write_bytes(content.replace(b"numpy._core", b"numpy.core"))
+    assert read_weights_file("a.pth") == {"best_map": 0.7}
 
 
 def seeded_fpn(classes, frozen=False, **sizes):

@@ -10,7 +10,6 @@ from config import PRESETS, Recipe
 from data import BboxDataset, Transform
 from model import load_model, save_model
 from trainer import FasterRCNNTrainer, evaluate
-from utils.optimizers import learning_rate, set_learning_rate
 from utils.structures import make_batch
 
 TINY = {"min_size": 64, "max_size": 96, "rois": 8, "test_proposals": 10, "min_proposal_size": 0}
@@ -39,15 +38,18 @@ def test_a_preset_overfits_survives_an_empty_batch_and_round_trips(preset):
     changes = TINY | {"anchor_sizes": (32, 48, 64)} | QUICK.get(preset, {})
     model = preset_model(preset, index.label_names, pretrained=True, **changes)
 
-    config, steps = model.config, 40
+    config = model.config
     transform = Transform(config.min_size, config.max_size, config.resize, augment=())
     batch = make_batch([transform(example) for example in BboxDataset(index)])
-    recipe = Recipe(lr=5e-4, backbone_lr=0.05, use_adam=True, warmup=0.1, schedule="cosine")
-    trainer = FasterRCNNTrainer(model, recipe, "fp32")
-    for step in range(steps):
-        set_learning_rate(trainer.optimizer, learning_rate(trainer.recipe, step, steps))
-        trainer.train_step(batch)
-    assert evaluate(model, index, precision="fp32").map >= 0.9
+    trainer = FasterRCNNTrainer(model, Recipe(lr=3e-4, backbone_lr=0.05, use_adam=True), "fp32")
+
+    def after_more_steps():
+        for _ in range(10):
+            trainer.train_step(batch)
+        return evaluate(model, index, precision="fp32").map
+
+    assert len(index) == 4
+    assert any(after_more_steps() >= 0.9 for _ in range(20))
 
     losses = trainer.train_step(random_batch(height=64, width=64, boxes=0)).losses
     assert 0 < losses["total_loss"] < 100

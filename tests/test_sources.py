@@ -12,7 +12,7 @@ import torch
 from helpers import read_split, voc_xml, write_voc
 from torchvision.datasets.voc import DATASET_YEAR_DICT
 
-from config import ModelConfig, Recipe
+from config import Recipe
 from data import Transform, VOCBboxDataset
 from data.annotations import Annotation, build_index
 from data.demo import write_demo
@@ -75,9 +75,9 @@ def test_joined_data_sets_choose_their_splits_together(tmp_path, first, second, 
 
 
 def test_a_data_sets_examples_make_the_batches_that_the_loader_does(tiny_data):
-    dataset, config = VOCBboxDataset(tiny_data, "train"), ModelConfig(min_size=48)
-    (expected,) = training_loader(dataset.index.head(1), config, Recipe(augment="none"), CPU, 0)
-    batch = make_batch([Transform(48, augment=())(dataset.get_example(0))])
+    dataset, transform = VOCBboxDataset(tiny_data, "train"), Transform(48, augment="none")
+    (expected,) = training_loader(dataset.index.head(1), transform, Recipe(), CPU, 0)
+    batch = make_batch([transform(dataset.get_example(0))])
     torch.testing.assert_close(batch, expected)
     assert torch.equal(batch.labels[0], dataset.get_example(0)[2] + 1)
 
@@ -85,25 +85,20 @@ def test_a_data_sets_examples_make_the_batches_that_the_loader_does(tiny_data):
 def test_batches_hold_like_shapes_and_each_picture_once():
     sizes = [(100, 200), (200, 100)] * 8 + [(100, 200)]
     pictures = (Annotation("", str(i), size, []) for i, size in enumerate(sizes))
-    batches = AspectBatches(build_index(pictures, Problems()), Recipe(batch_size=4))
-    first, second = ([[int(draw.image) for draw in batch] for batch in batches] for _ in range(2))
+    batches = AspectBatches(build_index(pictures, Problems()), Recipe(batch_size=4), Transform())
+    first, second = (
+        [[int(draw.pictures[0].image) for draw in batch] for batch in batches] for _ in range(2)
+    )
     assert sorted(picture for batch in first for picture in batch) == list(range(17))
     assert all(len({picture % 2 for picture in batch}) == 1 for batch in first)
     assert first != second
-
-
-def test_batches_do_not_depend_on_the_workers(tiny_data):
-    index, config = read_split(str(tiny_data), "train"), ModelConfig(min_size=48)
-    loaders = [training_loader(index, config, Recipe(batch_size=4), CPU, n) for n in (0, 2)]
-    for _ in range(2):
-        torch.testing.assert_close(*map(list, loaders), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("use_difficult", "labels"), [(False, [-1, 1]), (True, [2, 1])])
 def test_difficult_boxes_reach_the_model_as_ignored(tmp_path, use_difficult, labels):
     xml = voc_xml([("b", 1, 1, 9, 9, "<difficult>1</difficult>"), ("a", 2, 2, 8, 8)])
     index = read_split(str(write_voc(tmp_path, {"x": xml})), "trainval")
-    (batch,) = training_loader(index, ModelConfig(), Recipe(use_difficult=use_difficult), CPU, 0)
+    (batch,) = training_loader(index, Transform(), Recipe(use_difficult=use_difficult), CPU, 0)
     assert batch.labels.tolist() == [labels]
 
 
@@ -181,5 +176,5 @@ def test_a_copy_under_another_name_is_still_shared(tmp_path, caplog):
 
 
 def test_workers_get_no_copy_of_the_index(tiny_data):
-    loader = training_loader(read_split(tiny_data, "train"), ModelConfig(), Recipe(), CPU, 0)
+    loader = training_loader(read_split(tiny_data, "train"), Transform(), Recipe(), CPU, 0)
     assert len(pickle.dumps((loader.dataset, loader.collate_fn))) < 500

@@ -211,3 +211,8 @@ def test_the_preset_and_the_preprocessing_follow_the_weights():
         training_settings({"model": "dino"}, PRESETS["fast"], "fast")
     caffe = training_settings({"data": "d", "caffe_pretrain_path": "a.pth"}, {})
     assert (caffe["caffe_pretrain"], caffe["pretrained_path"]) == (True, "a.pth")
+
+
+def test_flags_that_a_detector_does_not_read_are_named(caplog):
+    training_settings({"data": "d", "model": "ssd300", "rois": 8, "max_size": 99, "lr": 1}, {})
+    assert caplog.messages == ["ssd300 has no use for --max-size, --rois"]

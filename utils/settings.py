@@ -34,9 +34,7 @@ def training_settings(
     settings = {**PRESETS[model], **inherited, **flags, "model": model}
     for detector, own in OWN_FLAGS.items():
         if detector != fill(ModelConfig, settings).detector and (unread := own & flags.keys()):
-            raise UserError(
-                f"{dashed(min(unread))} is for {detector}, and {model} has no use for it"
-            )
+            log.warning(f"{model} has no use for {', '.join(map(dashed, sorted(unread)))}")
     backbone = settings.get("backbone", ModelConfig.backbone)
 
     # The preset's rate and decay are for the preset's optimiser.
