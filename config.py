@@ -259,6 +259,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "strides": (8,),
         "pyramid_width": 96,
         "anchor_sizes": (24, 48, 96, 192),
+        "nms_thresh": 0.55,
         "rois": 96,
         "head_width": 256,
         "batch_size": 2,
