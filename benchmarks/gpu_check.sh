@@ -33,5 +33,6 @@ PYTHON
 "$python" -m benchmarks.ops
 "$python" -m benchmarks.detector
 "$python" -m benchmarks.detector --size 480 640 --batch-size 4
+export FRCNN_CUDA_GRAPHS=1
 "$python" -m benchmarks.detector --model resnet50_fpn --batch-size 2
 "$python" -m benchmarks.detector --model ssd300 --batch-size 4

@@ -110,7 +110,8 @@ def test_the_gpu_detects_what_the_cpu_does(exact_fp32, preset):
 @pytest.mark.parametrize(
     "switches", [{}, {"box_loss": "giou", "soft_nms": True, "flip_test": True}]
 )
-def test_every_preset_is_replayed(preset, switches):
+def test_every_preset_is_replayed(monkeypatch, preset, switches):
+    monkeypatch.setenv("FRCNN_CUDA_GRAPHS", "1")
     model = preset_model(preset, min_size=96, rois=16, detections=20, **switches).cuda()
     trainer, image = FasterRCNNTrainer(model, Recipe(lr=1e-5, average=0.1)), random_sample().image
     assert all(trainer.train_step(random_batch()).losses["total_loss"] > 0 for _ in range(5))

@@ -29,6 +29,15 @@ MAX_GRAPHS = 128  # further shapes stay plain
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
+def _wanted(model: Any) -> bool:
+    """Unless the variable says, only for the kind of model that has been replayed on a real GPU."""
+    config = model.config
+    tried = config.detector == "faster_rcnn" and config.roi_pooling == "max"
+    tried &= config.backbone.partition(".")[0] in ("vgg16", "resnet18")
+    tried &= not (config.pyramid_width or config.soft_nms or config.flip_test)
+    return os.environ.get("FRCNN_CUDA_GRAPHS", str(int(tried))) != "0"
+
+
 def _fingerprint(model: nn.Module) -> list[object] | None:
     """What a recording takes for granted: the layers, their settings and their tensors' places.
 
@@ -65,7 +74,7 @@ class Replayer:
         self, model: nn.Module, work: Callable[[Batch], Result], batch: Batch, *settings: Hashable
     ) -> Result:
         """`settings` are whatever else `work` depends on."""
-        if os.environ.get("FRCNN_CUDA_GRAPHS") == "0" or not has_kernels(batch.images.device):
+        if not _wanted(model) or not has_kernels(batch.images.device):
             return work(batch)
         if (fingerprint := _fingerprint(model)) != self.fingerprint:
             self._start_over(fingerprint)
