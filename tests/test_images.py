@@ -6,7 +6,7 @@ from torchvision.transforms.functional import normalize
 
 from utils.images import read_header, read_image, verify_image
 from utils.messages import UserError
-from utils.preprocess import Normalize
+from utils.preprocess import CAFFE_MEAN, CAFFE_STD, Normalize
 
 GREY = np.tile(np.arange(0, 240, 6, dtype=np.uint8), (24, 1))
 
@@ -64,7 +64,8 @@ def test_normalisations_and_their_inverses():
     torch.testing.assert_close(Normalize()(image), imagenet)
 
     pixel = torch.tensor([10, 20, 30], dtype=torch.uint8).view(3, 1, 1)
+    as_caffe = Normalize(CAFFE_MEAN, CAFFE_STD, bgr=True)
     caffe = [30 - 122.7717, 20 - 115.9465, 10 - 102.9801]
-    assert Normalize(caffe=True)(pixel).flatten().tolist() == pytest.approx(caffe)
-    for layer in (Normalize(), Normalize(caffe=True)):
+    assert as_caffe(pixel).flatten().tolist() == pytest.approx(caffe)
+    for layer in (Normalize(), as_caffe):
         assert torch.equal(layer.inverse(layer(image)), image)
