@@ -102,7 +102,7 @@ def test_pycocotools_reads_what_convert_writes(frcnn):
 def test_written_detections_score_as_the_model_does(frcnn, tiny_data):
     # Anchors of the objects' own size, and no NMS, let an untrained model hit some.
     sizes = {"min_size": 240, "anchor_sizes": (50, 90), "test_proposals": 2000, "nms_thresh": 1}
-    save_model(small_model(("cup", "../x", "cat", "Coin"), **sizes), "a.pt")
+    save_model(small_model(("cup", "../x", "cat", "Coin"), detections=2000, **sizes), "a.pt")
     common = ["eval", f"--data={tiny_data}", "--json", "--metric=voc12"]
     expected = json.loads(frcnn(*common, "--load-path=a.pt", "--out=out").out)
     assert expected["map"] > 0
