@@ -37,6 +37,7 @@ from utils.structures import BACKGROUND, Batch, LossReport
 PROGRESS_SECONDS = 0.5  # reading the losses waits for the GPU, so the bar does so only this often
 SHEET_PICTURES = 6
 MOST_UNMATCHED = 0.05
+UNSCORED = -1.0  # below any mAP
 
 
 class FasterRCNNTrainer:
@@ -95,7 +96,7 @@ class TrainingRun:
         self.loader = training_loader(
             data.train, self.transform, self.recipe, trainer.device, workers
         )
-        self.step, self.best_map, self.best_epoch = 0, -1.0, 0
+        self.step, self.best_map, self.best_epoch = 0, UNSCORED, 0
 
     def fit(self) -> None:
         train, val, test = self.data[:3]
@@ -130,8 +131,9 @@ class TrainingRun:
         save_model(self.model, self.folder.path / "last.pt", epoch, self.options.model)
         scores = self._score("val", val, epoch) if val and due else None
         # Only validation may choose. Until it has, the best is the latest.
-        if scores.map >= self.best_map if scores else self.best_map < 0:
-            self.best_map, self.best_epoch = scores.map if scores else self.best_map, epoch
+        val_map = scores.map if scores else UNSCORED
+        if val_map >= self.best_map:
+            self.best_map, self.best_epoch = val_map, epoch
             save_model(self.model, self.folder.path / "best.pt", epoch, self.options.model)
         if test and (last or (due and not val)):
             scores = self._score("test", test, epoch)

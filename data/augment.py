@@ -33,7 +33,11 @@ class View(NamedTuple):
 
     def resized(self, factor: float = 1) -> "View":
         """At the size that the model wants, times `factor`."""
-        shape = [max(round(side * factor), 1) for side in self.sizing.shape(self.size)]
+        return self.scaled(self.sizing.shape(self.size), factor)
+
+    def scaled(self, size: Sequence[int], factor: float) -> "View":
+        """At `size` times `factor`."""
+        shape = [max(round(side * factor), 1) for side in size]
         boxes = resize_bbox(self.boxes, self.size, shape)
         return self._replace(image=resize(self.image, shape), boxes=boxes)
 
@@ -97,10 +101,7 @@ def crop(view: View) -> View:
 
     # Shrinking first keeps a zoomed-out window of a large picture small.
     shrink = min(max(view.sizing.shape(window[2:])) / min(window[2:]), 1)
-    shape = [max(round(side * shrink), 1) for side in view.size]
-    view = view._replace(
-        image=resize(view.image, shape), boxes=resize_bbox(view.boxes, view.size, shape)
-    )
+    view = view.scaled(view.size, shrink)
     y, x, rows, columns = (round(value * shrink) for value in window)
     return view.window(y, x, max(rows, 1), max(columns, 1))
 

@@ -134,9 +134,8 @@ def _try_another_size(network: nn.Module, multiple: int, name: str) -> None:
 
 def _freeze_through(network: nn.Module, last: str) -> None:
     """timm lists layers in the order in which they run, with some dots made underscores."""
-    prefix = last.replace(".", "_") + "_"
     for name, layer in network.named_modules():
-        if f"{name.removeprefix('model.').replace('.', '_')}_" == prefix:
+        if name.removeprefix("model.").replace(".", "_") == last.replace(".", "_"):
             layer.requires_grad_(False)
             return
         for parameter in layer.parameters(recurse=False):

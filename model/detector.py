@@ -12,6 +12,7 @@ from model.backbones import Backbone
 from model.feature_cache import FeatureCache
 from model.inference import predict_pictures
 from model.postprocess import select_detections
+from utils.boxes import flip_bbox
 from utils.preprocess import CAFFE_MEAN, CAFFE_STD, Normalize, Picture
 from utils.structures import Batch, Detections, LossReport
 
@@ -91,8 +92,7 @@ class Detector(nn.Module):
         columns = torch.arange(batch.images.shape[3], device=widths.device)
         mirror = (widths.long() - 1 - columns).clamp(min=0).expand_as(batch.images)
         boxes, probs = self.candidates(batch._replace(images=batch.images.gather(3, mirror)))
-        x1, y1, x2, y2 = boxes.split(1, -1)
-        return Candidates(torch.cat([widths - x2, y1, widths - x1, y2], -1), probs)
+        return Candidates(flip_bbox(boxes, batch.sizes.T[..., None, None], x_flip=True), probs)
 
     def predict(
         self,

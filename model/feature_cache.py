@@ -54,7 +54,7 @@ class FeatureCache:
                 self.store = None
 
     def __call__(self, compute: Compute, batch: Batch) -> list[Tensor]:
-        if not self.applies or torch.compiler.is_exporting():
+        if not self.applies:
             return compute(batch)
         pictures = [self._maps(compute, _alone(batch, i)) for i in range(len(batch.images))]
         return [_stack(level) for level in zip(*pictures, strict=True)]

@@ -102,9 +102,10 @@ def _inherit_weights(model: Detector, checkpoint: Checkpoint) -> None:
     old_rows = [0, *(place + 1 for place in places if place >= 0)]
     n_class, n_old = len(places) + 1, len(checkpoint.label_names) + 1
 
+    class_layers = model.class_layers()
     for name, tensor in model.state_dict().items():
         old = checkpoint.weights.get(name, torch.empty(0))
-        sets = model.class_layers().get(name.rpartition(".")[0])
+        sets = class_layers.get(name.rpartition(".")[0])
         if sets and old.shape == (len(tensor) // n_class * n_old, *tensor.shape[1:]):
             by_class = tensor.unflatten(0, (sets, n_class, -1))
             by_class[:, rows] = old.unflatten(0, (sets, n_old, -1))[:, old_rows]

@@ -1,4 +1,4 @@
-"""Sparing a CPU's network most of its page faults, which otherwise take a fifth of a step."""
+"""Sparing a CPU's network most of its page faults."""
 
 import ctypes
 import os

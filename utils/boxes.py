@@ -76,7 +76,7 @@ def resize_bbox(boxes: Tensor, in_size: Sequence[int], out_size: Sequence[int]) 
 
 
 def flip_bbox(
-    boxes: Tensor, size: Sequence[int], x_flip: bool = False, y_flip: bool = False
+    boxes: Tensor, size: Sequence[int] | Tensor, x_flip: bool = False, y_flip: bool = False
 ) -> Tensor:
     """Follow a picture's mirroring."""
     x1, y1, x2, y2 = boxes.unbind(-1)

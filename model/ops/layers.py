@@ -14,12 +14,8 @@ WIDE = 4096  # inputs of a linear layer
 PLAIN_BLOCKS = ("timm.models.resnet", "timm.models._efficientnet_blocks")
 
 
-def _on_cpu(x: Tensor) -> bool:
-    return x.is_cpu and not torch.compiler.is_exporting()
-
-
 def _is_cpu_fp32(x: Tensor) -> bool:
-    return _on_cpu(x) and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
 class FastConv2d(nn.Conv2d):
@@ -28,7 +24,7 @@ class FastConv2d(nn.Conv2d):
     _next: tuple[nn.Module, str] | None = None  # that norm's parent, and its name there
 
     def forward(self, x: Tensor) -> Tensor:
-        if not _on_cpu(x):
+        if not x.is_cpu:
             return super().forward(x)
         weight, bias = self.weight, self.bias
         norm = getattr(*self._next, None) if self._next else None
@@ -77,7 +73,7 @@ class IndexFreeMaxPool2d(nn.MaxPool2d):
     def forward(self, x: Tensor) -> Tensor:
         odd = self.ceil_mode and (x.shape[2] % 2 or x.shape[3] % 2)
         channels_last = x.is_contiguous(memory_format=torch.channels_last)
-        if not _on_cpu(x) or x.requires_grad or odd or channels_last:
+        if not x.is_cpu or x.requires_grad or odd or channels_last:
             return super().forward(x)
         rows = torch.maximum(x[..., :-1:2, :], x[..., 1::2, :])
         return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
