@@ -1,13 +1,14 @@
 """Each faster layer against the plain computation."""
 
 import copy
+from functools import partial
 
 import pytest
 import timm
 import torch
 from torch import nn
 
-from model.ops import convolution, layers, winograd
+from model.ops import convolution, cpu, layers
 
 
 def assert_same_layer(plain, x, kind, touched=1.0):
@@ -30,16 +31,27 @@ def assert_same_layer(plain, x, kind, touched=1.0):
     return fast
 
 
-@pytest.mark.skipif(winograd.min_channels() > 128, reason="Winograd is not used on this CPU")
+@pytest.mark.skipif(not cpu.available(), reason="the kernels are not used on this CPU")
 @pytest.mark.parametrize(
     "shape", [(1, 37, 50), (9, 32, 32), (3, 9, 11), (1, 1, 4003), (2, 91, 103)]
 )
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("bias", [True, False])
-def test_winograd(shape, layout, bias):
+@pytest.mark.parametrize(("bias", "outputs"), [(True, 48), (False, 48), (True, 21)])
+def test_winograd(shape, layout, bias, outputs):
     x = torch.randn(shape[0], 128, *shape[1:]).to(memory_format=layout).requires_grad_()
-    assert winograd.suits_winograd(x, 128)
-    assert_same_layer(nn.Conv2d(128, 136, 3, padding=1, bias=bias), x, layers.FastConv2d)
+    assert convolution.suits_winograd(x)
+    assert_same_layer(nn.Conv2d(128, outputs, 3, padding=1, bias=bias), x, layers.FastConv2d)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("side", [19, 64])
+@pytest.mark.parametrize("dilation", [1, 2, 6])
+def test_dilation_and_a_folded_relu(request, threads, side, dilation):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    plain = nn.Sequential(nn.Conv2d(32, 32, 3, 1, dilation, dilation), nn.ReLU(inplace=True))
+    x = torch.randn(2, 32, side, side + 2, requires_grad=True)
+    assert_same_layer(plain, x, layers.FoldableReLU)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -97,7 +109,7 @@ def test_folding_follows_a_replaced_layer(changed):
 @pytest.mark.parametrize("size", [(6, 8), (7, 9), (2, 3)])
 def test_pooling(size, ceil_mode):
     pool = nn.MaxPool2d(2, ceil_mode=ceil_mode)
-    assert_same_layer(pool, torch.randn(2, 3, *size), layers.IndexFreeMaxPool2d)
+    assert_same_layer(pool, torch.randn(2, 32, *size), layers.IndexFreeMaxPool2d)
 
 
 def test_linear():

@@ -10,7 +10,7 @@ import torchvision
 from cuda_on_host import KERNELS, build_launcher
 from helpers import needs_gpu, random_boxes, require
 
-from model.ops import cuda
+from model.ops import cpu, cuda
 from model.ops.nms import batched_nms
 from model.ops.roi import roi_pool
 from model.ops.roi_align import roi_align, roi_levels
@@ -24,8 +24,10 @@ def host_launcher(tmp_path_factory):
     return build_launcher(tmp_path_factory.mktemp("kernels"))
 
 
-@pytest.fixture(params=["cpu", "host", pytest.param("gpu", marks=needs_gpu)])
+@pytest.fixture(params=["cpu", "plain", "host", pytest.param("gpu", marks=needs_gpu)])
 def device(request, monkeypatch):
+    if request.param == "plain":
+        monkeypatch.setattr(cpu, "available", lambda: False)
     if request.param == "host":
         monkeypatch.setattr(cuda, "has_kernels", lambda device: True)
         monkeypatch.setattr(cuda, "launch", request.getfixturevalue("host_launcher"))
@@ -113,7 +115,7 @@ def assert_pools_like_torchvision(device, features, rois, size=7):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("channels", [1, 131, 516])
+@pytest.mark.parametrize("channels", [1, 48, 131, 516])
 def test_roi_pool_matches_torchvision(device, dtype, layout, channels):
     features = torch.randn(2, channels, 13, 19).to(dtype, memory_format=layout)
     assert_pools_like_torchvision(device, features, random_boxes(2, 5, largest=1))
@@ -130,13 +132,20 @@ def test_roi_pool_on_awkward_boxes_and_tied_features(device, dtype):
         [8, 8, 40, 40],  # corners that round from exactly a half
         [100, 100, 20, 20],  # inverted
     ]
-    features = torch.randint(-2, 1, (1, 3, 13, 19)).to(dtype)
+    features = torch.randint(-2, 1, (1, 16, 13, 19)).to(dtype)
     assert_pools_like_torchvision(device, features, torch.tensor([rois]).float())
+
+
+def test_roi_pool_without_atomic_sums(device, request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    rois = random_boxes(2, 9, width=400, largest=1)
+    assert_pools_like_torchvision(device, torch.randn(2, 16, 13, 19), rois)
 
 
 def test_roi_pool_on_lengths_where_float_rounding_decides_a_bin(device):
     rois = torch.tensor([[[0, 0, 16.0 * (cells - 1), 16] for cells in (57, 114, 121)]])
-    rising = torch.arange(130.0).expand(1, 1, 2, 130)
+    rising = torch.arange(130.0).expand(1, 16, 2, 130)
     assert_pools_like_torchvision(device, rising, rois)
 
 
@@ -146,10 +155,10 @@ def test_roi_pool_orders_the_smallest_half_precision_values(device):
 
 
 def test_roi_pool_of_no_boxes(device):
-    features = torch.randn(2, 3, 5, 5, device=device, requires_grad=True)
+    features = torch.randn(2, 16, 5, 5, device=device, requires_grad=True)
     pooled = roi_pool(features, torch.zeros(2, 0, 4, device=device), 7, 1 / 16)
     pooled.sum().backward()
-    assert pooled.shape == (0, 3, 7, 7)
+    assert pooled.shape == (0, 16, 7, 7)
     assert not features.grad.any()
 
 

@@ -10,36 +10,70 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from model.ops import winograd
+from model.ops import cpu
 
 SPARSE = 0.2  # share of cells with a gradient, below which gathering them is quicker
 PROBE = 61  # every so many cells are looked at first; a prime, so that they spread over the map
+LEAST_CHANNELS = 32  # with fewer, transforming the tiles costs more than it saves
+LEAST_CELLS = 150  # and with fewer of these, transforming the weights does
+
+
+def suits_winograd(x: Tensor) -> bool:
+    large = x.shape[1] >= LEAST_CHANNELS and len(x) * x.shape[2:].numel() >= LEAST_CELLS
+    return large and cpu.has_kernels(x)
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
+    if not suits_winograd(x):
+        y = F.conv2d(x, weight, bias, padding=1)
+        return y.relu_() if relu else y
+    from model.ops.winograd import convolve
+
+    y = convolve(cpu.channels_last(x), cpu.channels_last(weight), bias, relu)
+    # Detached, it is no view in autograd's eyes, and the next layer may work on it in place.
+    return y[..., : len(weight)].contiguous().permute(0, 3, 1, 2).detach()
 
 
 class Convolution3x3(torch.autograd.Function):
-    """Stride 1 and padding 1."""
+    """Stride 1 and padding 1, and perhaps a ReLU."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        if winograd.suits_winograd(x, min(weight.shape[:2])):
-            return winograd.convolve(x, weight, bias)
-        return F.conv2d(x, weight, bias, padding=1)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+        y = _convolve(x, weight, bias, relu)
+        ctx.save_for_backward(x, weight, y if relu else None)
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        wants_x, wants_weight, wants_bias = ctx.needs_input_grad
+        x, weight, rectified = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias = wants = ctx.needs_input_grad[:3]
+        if rectified is not None:
+            grad = torch.ops.aten.threshold_backward(grad, rectified, 0)
         if (cells := _few_cells(grad)) is not None:
-            return _sparse_gradients(x, weight, grad, cells, wants_x, wants_bias)
-        if not winograd.suits_winograd(x, min(weight.shape[:2])):
-            geometry = ([1, 1], [1, 1], [1, 1], False, [0, 0], 1, ctx.needs_input_grad)
-            return torch.ops.aten.convolution_backward(grad, x, weight, [len(weight)], *geometry)
+            return *_sparse_gradients(x, weight, grad, cells, wants_x, wants_bias), None
+        if not (suits_winograd(x) and suits_winograd(grad)):
+            geometry = ([1, 1], [1, 1], [1, 1], False, [0, 0], 1, wants)
+            sizes = [len(weight)]
+            return *torch.ops.aten.convolution_backward(grad, x, weight, sizes, *geometry), None
+        from model.ops.winograd import convolve, weight_gradient
+
+        x, grad, weight = map(cpu.channels_last, (x, grad, weight))
         return (
-            winograd.convolve(grad, weight.transpose(0, 1).flip(2, 3), None) if wants_x else None,
-            winograd.weight_gradient(x, grad) if wants_weight else None,
-            grad.sum((0, 2, 3)) if wants_bias else None,
+            convolve(grad, weight, backward=True).permute(0, 3, 1, 2) if wants_x else None,
+            weight_gradient(x, grad).permute(0, 3, 1, 2) if wants_weight else None,
+            grad.sum((0, 1, 2)) if wants_bias else None,
+            None,
         )
+
+
+def dilated(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, step: int) -> Tensor:
+    """Cells that lie `step` apart form a small map of their own, on which nothing is dilated."""
+    batch, _, height, width = x.shape
+    cells = F.pad(x.permute(0, 2, 3, 1), (0, 0, 0, -width % step, 0, -height % step))
+    maps = cells.unflatten(2, (-1, step)).unflatten(1, (-1, step)).permute(0, 2, 4, 1, 3, 5)
+    y = Convolution3x3.apply(maps.flatten(0, 2).permute(0, 3, 1, 2), weight, bias, relu)
+    y = y.unflatten(0, (batch, step, step)).permute(0, 4, 1, 5, 2, 3).reshape(*cells.shape[:3], -1)
+    return y[:, :height, :width].permute(0, 3, 1, 2).clone(memory_format=torch.channels_last)
 
 
 def _few_cells(grad: Tensor) -> Tensor | None:

@@ -5,9 +5,10 @@ from itertools import pairwise
 import torch
 from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from model.ops.convolution import Convolution3x3
-from model.ops.winograd import suits_nnpack, suits_winograd
+from model.ops import cpu
+from model.ops.convolution import Convolution3x3, dilated, suits_winograd
 
 WIDE = 4096  # inputs of a linear layer
 # In these, a batch norm that is listed after a convolution is that convolution's only reader.
@@ -19,36 +20,49 @@ def _is_cpu_fp32(x: Tensor) -> bool:
 
 
 class FastConv2d(nn.Conv2d):
-    """Folds the frozen batch norm after it into its weights, and has its own 3x3 algorithms."""
+    """Does the work of a frozen batch norm or ReLU after it, and has its own 3x3 algorithms."""
 
-    _next: tuple[nn.Module, str] | None = None  # that norm's parent, and its name there
+    _next: tuple[nn.Module, str] | None = None  # that layer's parent, and its name there
 
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_cpu:
             return super().forward(x)
         weight, bias = self.weight, self.bias
-        norm = getattr(*self._next, None) if self._next else None
-        if not isinstance(norm, _Foldable) or norm.training:
-            return self._convolve(x, weight, bias)
-
-        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        shift = norm.bias - scale * (norm.running_mean - (0 if bias is None else bias))
-        y = self._convolve(x, weight * scale[:, None, None, None], shift)
-        y.normalised_by = norm  # type: ignore[attr-defined]
+        after = getattr(*self._next, None) if self._next else None
+        if isinstance(after, _Foldable) and not after.training:
+            scale = after.weight * (after.running_var + after.eps).rsqrt()
+            bias = after.bias - scale * (after.running_mean - (0 if bias is None else bias))
+            weight = weight * scale[:, None, None, None]
+        elif not isinstance(after, FoldableReLU):
+            after = None
+        y = self._convolve(x, weight, bias, relu=isinstance(after, FoldableReLU))
+        y.has_been_through = after  # type: ignore[attr-defined]
         return y
 
-    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+        step = self.dilation[0]
         shape = (self.kernel_size, self.stride, self.padding, self.dilation, self.groups)
-        if shape != ((3, 3), (1, 1), (1, 1), (1, 1), 1) or self.padding_mode != "zeros":
-            return self._conv_forward(x, weight, bias)
-        if torch.is_autocast_enabled("cpu"):
+        own = shape == ((3, 3), (1, 1), (step, step), (step, step), 1)
+        own &= self.padding_mode == "zeros" and not torch.jit.is_tracing()
+        if own and torch.is_autocast_enabled("cpu"):
             dtype = torch.get_autocast_dtype("cpu")
             x, weight = x.to(dtype), weight.to(dtype)
             bias = None if bias is None else bias.to(dtype)
-        elif self.in_channels == 3 and suits_nnpack(x) and suits_winograd(x, self.out_channels):
-            # The next layer is NNPACK's. Changing layout is cheapest on this narrow side.
-            return self._conv_forward(x.contiguous(), weight.contiguous(), bias)
-        return Convolution3x3.apply(x, weight, bias)
+        if own and step == 1:
+            return Convolution3x3.apply(x, weight, bias, relu)
+        if own and suits_winograd(x) and min(x.shape[2:]) > 3 * step:
+            return dilated(x, weight, bias, relu, step)
+        y = self._conv_forward(x, weight, bias)
+        return y.relu_() if relu else y
+
+
+class FoldableReLU(nn.ReLU):
+    def forward(self, x: Tensor) -> Tensor:
+        return x if _done(self, x) else super().forward(x)
+
+
+def _done(layer: nn.Module, x: Tensor) -> bool:
+    return getattr(x, "has_been_through", None) is layer
 
 
 class _Foldable(nn.BatchNorm2d):
@@ -58,32 +72,33 @@ class _Foldable(nn.BatchNorm2d):
 
 class FoldableBatchNorm2d(_Foldable):
     def forward(self, x: Tensor) -> Tensor:
-        return x if getattr(x, "normalised_by", None) is self else super().forward(x)
+        return x if _done(self, x) else super().forward(x)
 
 
 class FoldableBatchNormAct2d(BatchNormAct2d, _Foldable):
     def forward(self, x: Tensor) -> Tensor:
-        folded = getattr(x, "normalised_by", None) is self
-        return self.act(self.drop(x)) if folded else super().forward(x)
+        return self.act(self.drop(x)) if _done(self, x) else super().forward(x)
 
 
 class IndexFreeMaxPool2d(nn.MaxPool2d):
-    """PyTorch's pooling is slow in NNPACK's layout, and finds indices even when none are needed."""
+    """PyTorch's pooling finds the maxima's places even when no gradient will need them."""
 
     def forward(self, x: Tensor) -> Tensor:
-        odd = self.ceil_mode and (x.shape[2] % 2 or x.shape[3] % 2)
-        channels_last = x.is_contiguous(memory_format=torch.channels_last)
-        if not x.is_cpu or x.requires_grad or odd or channels_last:
+        if x.requires_grad or not cpu.has_kernels(x):
             return super().forward(x)
-        rows = torch.maximum(x[..., :-1:2, :], x[..., 1::2, :])
-        return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
+        from model.ops.pooling import halve
+
+        height, width = ((side + self.ceil_mode) // 2 for side in x.shape[2:])
+        y = x.new_empty(len(x), height, width, x.shape[1])
+        halve(cpu.channels_last(x), y)
+        return y.permute(0, 3, 1, 2)
 
 
 class TransposedLinear(nn.Linear):
     """With few rows and a huge weight, BLAS is up to a third faster with the weight on the left."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if _is_cpu_fp32(x) and x.ndim == 2:
+        if _is_cpu_fp32(x) and x.ndim == 2 and not torch.jit.is_tracing():
             return torch.addmm(self.bias[:, None], self.weight, x.T).T
         return super().forward(x)
 
@@ -104,6 +119,10 @@ def use_fast_layers(network: nn.Module) -> None:
             layer.__class__ = TransposedLinear
 
     for block in network.modules():
+        if isinstance(block, nn.Sequential):
+            for (_, conv), (name, relu) in pairwise(block._modules.items()):
+                if isinstance(conv, FastConv2d) and type(relu) is nn.ReLU and relu.inplace:
+                    conv._next, relu.__class__ = (block, name), FoldableReLU
         if type(block).__module__ in PLAIN_BLOCKS:
             _pair_with_norms(block)
             if isinstance(getattr(block, "downsample", None), nn.Sequential):

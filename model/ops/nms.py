@@ -6,7 +6,7 @@ import torch
 import torchvision
 from torch import Tensor
 
-from model.ops import cuda
+from model.ops import cpu, cuda
 from utils.boxes import take
 
 WORD = 64  # as in nms.cu
@@ -29,9 +29,19 @@ def batched_nms(
 
     kept = counts.new_full((len(order), min(limit, order.shape[1])), -1)
     if kept.numel():
-        suppress = _with_kernels if cuda.has_kernels(boxes.device) else _with_torchvision
-        suppress(ranked.contiguous(), counts, float(threshold), kept)
+        _suppress(ranked.contiguous(), counts, float(threshold), kept)
     return order.gather(1, kept.clamp(min=0).long()), kept >= 0
+
+
+def _suppress(ranked: Tensor, counts: Tensor, threshold: float, kept: Tensor) -> None:
+    if cuda.has_kernels(ranked.device):
+        _with_kernels(ranked, counts, threshold, kept)
+    elif ranked.is_cpu and cpu.available():
+        from model.ops.suppression import suppress
+
+        suppress(ranked, counts, threshold, kept)
+    else:
+        _with_torchvision(ranked, counts, threshold, kept)
 
 
 def _with_kernels(ranked: Tensor, counts: Tensor, threshold: float, kept: Tensor) -> None:
@@ -48,11 +58,5 @@ def _with_torchvision(ranked: Tensor, counts: Tensor, threshold: float, kept: Te
     # Ranks stand in for the scores, because torchvision does not promise how it breaks ties.
     ranks = torch.arange(ranked.shape[1], 0, -1, dtype=torch.float32, device=ranked.device)
     for group, count in enumerate(counts.tolist()):
-        # A box's fate depends only on better boxes, so a prefix that yields enough settles it.
-        prefix, survivors = 0, kept[group, :0]
-        while prefix < count and len(survivors) < limit:
-            # Survivors thin out down the list, so aim well past what their rate so far implies.
-            prefix = 2 * limit * max(prefix, 1) // max(len(survivors), 1)
-            prefix = count if 2 * prefix > count else prefix
-            survivors = torchvision.ops.nms(ranked[group, :prefix], ranks[:prefix], threshold)
-        kept[group, : min(len(survivors), limit)] = survivors[:limit]
+        survivors = torchvision.ops.nms(ranked[group, :count], ranks[:count], threshold)[:limit]
+        kept[group, : len(survivors)] = survivors

@@ -6,7 +6,7 @@ import torch
 import torchvision
 from torch import Tensor
 
-from model.ops import cuda
+from model.ops import cpu, cuda
 
 THREADS = 128
 
@@ -19,7 +19,10 @@ def roi_pool(features: Tensor, rois: Tensor, size: int, scale: float) -> Tensor:
     if cuda.has_kernels(features.device):
         return _KernelRoIPool.apply(features, rois, size, float(scale))
     # torchvision wants one dtype for both, and 16 bits are too few for the coordinates.
-    pooled = torchvision.ops.roi_pool(features.float(), list(rois.float()), size, scale)
+    if cpu.has_kernels(wide := features.float()):
+        pooled = _KernelRoIPool.apply(wide, rois, size, float(scale))
+    else:
+        pooled = torchvision.ops.roi_pool(wide, list(rois.float()), size, scale)
     return pooled.to(features.dtype)
 
 
@@ -33,12 +36,18 @@ def _launch(kernel: str, bins: Tensor, *arguments: cuda.Argument) -> None:
 class _KernelRoIPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, rois: Tensor, size: int, scale: float) -> Tensor:
-        features, rois = features.permute(0, 2, 3, 1).contiguous(), rois.float().contiguous()
+        features, rois = cpu.channels_last(features), rois.float().contiguous()
         _, height, width, channels = ctx.shape = features.shape
         pooled = features.new_empty(*rois.shape[:2], size, size, channels)
-        winners = torch.empty_like(pooled, dtype=torch.int32)
-        geometry = (height, width, channels, size, scale)
-        _launch("roi_pool", pooled, features, rois, *geometry, pooled, winners)
+        if cuda.has_kernels(features.device):
+            winners = torch.empty_like(pooled, dtype=torch.int32)
+            geometry = (height, width, channels, size, scale)
+            _launch("roi_pool", pooled, features, rois, *geometry, pooled, winners)
+        else:
+            from model.ops.pooling import pool_rois
+
+            winners = torch.empty_like(pooled if ctx.needs_input_grad[0] else pooled[:0])
+            pool_rois(features, rois, scale, pooled, winners)
         ctx.save_for_backward(winners)
         return pooled.flatten(0, 1).permute(0, 3, 1, 2)
 
@@ -48,5 +57,9 @@ class _KernelRoIPool(torch.autograd.Function):
         _, height, width, channels = ctx.shape
         grad = grad.permute(0, 2, 3, 1).contiguous().view(winners.shape)
         grad_features = grad.new_zeros(ctx.shape, dtype=torch.float32)
-        _launch("roi_unpool", grad, grad, winners, height * width, channels, grad_features)
+        if cuda.has_kernels(grad.device) and not torch.are_deterministic_algorithms_enabled():
+            _launch("roi_unpool", grad, grad, winners, height * width, channels, grad_features)
+        else:  # the kernel adds in whatever order its threads come
+            cells, shares = winners.clamp(min=0).long(), grad.float().where(winners >= 0, 0)
+            grad_features.flatten(1, 2).scatter_add_(1, cells.flatten(1, 3), shares.flatten(1, 3))
         return grad_features.permute(0, 3, 1, 2).to(grad.dtype), None, None, None

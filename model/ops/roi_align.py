@@ -25,7 +25,8 @@ def roi_align(
     `scale` is the first map's cells per pixel, and each later map has half as many. Without
     `aligned`, samples lie half a cell further on and a RoI is at least one cell large.
     """
-    if cuda.has_kernels(rois.device):
+    # The kernel's gradient is summed in whatever order its threads come.
+    if cuda.has_kernels(rois.device) and not torch.are_deterministic_algorithms_enabled():
         return _KernelRoIAlign.apply(rois.float().contiguous(), size, scale, aligned, *features)
 
     # A bin is a weighted sum of 16 cells, and PyTorch has a quick way to add up rows of a table.
