@@ -9,7 +9,10 @@ Resize = Literal["keep", "warp", "pad", "crop"]
 Pooling = Literal["max", "align", "align-shifted"]
 Metric = Literal["voc07", "voc12", "coco"]
 
+DEFAULT_THRESHOLD = 0.5  # on a detection's score, where validation has chosen none
+
 DATA_HELP = "VOC, COCO, YOLO or TFRecord data, or demo, voc2007 or voc2012; A,B joins data sets"
+THRESHOLD_HELP = "one threshold on the scores, in place of the checkpoint's for each class"
 
 
 def flag(default: Any, text: str, **limits: float) -> Any:
@@ -27,7 +30,7 @@ class ModelConfig:
     frozen_stride: int = flag(2, "do not train it down to its map of this stride", least=0)
     strides: tuple[int, ...] = flag((16,), "of the maps that the detector reads", least=4)
     pyramid_width: int = flag(0, "channels of the FPN; 0 reads the backbone's last map", least=0)
-    pyramid_blocks: int = flag(0, "ConvNeXt blocks in place of the FPN's 3x3 layers", least=0)
+    pyramid_blocks: int = flag(0, "ConvNeXt blocks, in place of the FPN's 3x3 layers", least=0)
     caffe_pretrain: bool = flag(False, "Caffe's VGG16 weights and preprocessing")
 
     min_size: int = flag(600, "resize a picture's short side to this", least=16, most=8192)
@@ -35,6 +38,7 @@ class ModelConfig:
     resize: Resize = flag(
         "keep", "keep the shape, or make a square of --min-size; these train warped"
     )
+    tile: int = flag(0, "work on overlapping squares of this many original pixels", least=0)
 
     anchor_sizes: tuple[float, ...] = flag(
         (128, 256, 512), "in resized pixels, shared out among the maps", above=0
@@ -78,7 +82,8 @@ class Recipe:
     """How the weights are learnt, by default as in the paper."""
 
     epoch: int = flag(14, "passes over the training split", least=1)
-    batch_size: int = flag(1, "pictures per step", least=1)
+    batch_size: int = flag(1, "pictures at once, in each process", least=1)
+    accumulate: int = flag(1, "batches whose gradients make one step", least=1)
     lr: float = flag(1e-3, "learning rate; biases get twice this", above=0)
     backbone_lr: float = flag(1.0, "the backbone's rate, as a share of --lr", least=0)
     schedule: Literal["step", "cosine"] = flag("step", "how the rate falls")
@@ -128,6 +133,10 @@ class TrainOptions:
     caffe_pretrain_path: str | None = flag(None, "a file of Caffe's; implies --caffe-pretrain")
     fit: bool = flag(False, "suit the picture size, anchors and epochs to the data")
     eval_every: int = flag(1, "epochs between evaluations", least=1)
+    patience: int | None = flag(None, "stop after this many validations with no gain", least=1)
+    resume: bool = flag(False, "go on from the run's last.pt, with the run's own settings")
+    save_every: float = flag(3, "minutes between saves of last.pt within an epoch", least=0)
+    deterministic: bool = flag(False, "make a GPU's run repeat exactly, as a CPU's does; slower")
     num_workers: int | None = flag(None, "loader processes; None suits the device", least=0)
     visdom: bool = flag(True, "show the run live in a browser")
     port: int = flag(8097, "visdom's port", least=1, most=65535)
@@ -138,13 +147,14 @@ class TrainOptions:
 class Inference:
     """A trained model, and what to change from its own settings."""
 
-    load_path: str | None = flag(None, "our checkpoint, simple-faster-rcnn's or torchvision's")
+    load_path: str | None = flag(None, "a checkpoint, ours or another program's, or an ONNX file")
     pretrained: Literal["coco"] | None = flag(None, "in place of one, torchvision's COCO weights")
     model: Model | None = flag(None, "for those: resnet50_fpn, or ssd300")
     caffe_pretrain: bool | None = flag(None, "the preprocessing of a file that does not record it")
     min_size: int | None = flag(None, "short side, if not the checkpoint's", least=16, most=8192)
     max_size: int | None = flag(None, "long side, if not the checkpoint's", least=16, most=8192)
     resize: Resize | None = flag(None, "keep the shape, or make a square of --min-size")
+    tile: int | None = flag(None, "side of the tiles, if not the checkpoint's; 0 for none", least=0)
     nms_thresh: float | None = flag(None, "IoU above which detections merge", least=0, most=1)
     soft_nms: bool | None = flag(None, "lower the scores of overlapping detections, and keep them")
     flip_test: bool | None = flag(None, "also detect in the mirrored picture")
@@ -156,7 +166,7 @@ class EvalOptions:
 
     detections: str | None = flag(None, "score this JSON file or folder of devkit result files")
     split: str = flag("test", "the split to score on")
-    out: str | None = flag(None, "also write the detections here: ours, COCO's and the devkit's")
+    out: str | None = flag(None, "write report.html and the detections here")
     json: bool = flag(False, "print JSON in place of the table")
 
 
@@ -164,8 +174,33 @@ class EvalOptions:
 class PredictOptions:
     """What `predict` keeps and where it writes."""
 
-    out: str = flag("predictions", "the folder for detections.json and the drawn pictures")
-    score_thresh: float = flag(0.5, "keep detections that score above this", least=0, most=1)
+    out: str = flag("predictions", "the folder for detections.json and the drawings")
+    score_thresh: float | None = flag(None, THRESHOLD_HELP, least=0, most=1)
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """What `export` writes."""
+
+    out: str = flag("model.onnx", "the file to write")
+    score_thresh: float | None = flag(None, THRESHOLD_HELP, least=0, most=1)
+    int8: bool = flag(False, "quantise the heavy layers to 8 bits; needs --data")
+    data: str | None = flag(None, "the data set to calibrate --int8 on")
+
+
+@dataclass(frozen=True)
+class CompareOptions:
+    """How `compare` answers."""
+
+    out: str = flag("comparison.html", "the page with both runs' curves")
+    json: bool = flag(False, "print JSON in place of the text")
+
+
+@dataclass(frozen=True)
+class DashboardOptions:
+    """Where `dashboard` shows the runs."""
+
+    port: int = flag(8097, "visdom's port", least=1, most=65535)
 
 
 @dataclass(frozen=True)

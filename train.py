@@ -6,17 +6,23 @@ Each command imports PyTorch itself, so that help and a mistyped flag answer at 
 import io
 import json
 import re
+import signal
 import sys
 import tempfile
-from dataclasses import asdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from config import (
     PRESETS,
     CheckOptions,
+    CompareOptions,
     ConvertOptions,
+    DashboardOptions,
     EvalOptions,
+    ExportOptions,
     Hardware,
     Inference,
     ModelConfig,
@@ -25,14 +31,17 @@ from config import (
     Scoring,
     TrainOptions,
 )
+from utils import signals
 from utils.allocator import tune_allocator
 from utils.flags import command, fill, run
+from utils.labels import match_names
 from utils.messages import UserError, first_line, log, show_messages
-from utils.run_folder import RunFolder, check_free
+from utils.run_folder import RunFolder, read_config
 
 if TYPE_CHECKING:
-    from model.detector import Detector
+    from model.inference import Predictor
 
+INT8_CHECK_PICTURES = 100
 OUT_OF_MEMORY = re.compile("out of memory|allocate memory|bad_alloc")
 TRAIN_GROUPS: tuple[Any, ...] = (TrainOptions, Scoring, Recipe, ModelConfig, Hardware)
 
@@ -40,96 +49,200 @@ TRAIN_GROUPS: tuple[Any, ...] = (TrainOptions, Scoring, Recipe, ModelConfig, Har
 @command(*TRAIN_GROUPS)
 def train(**flags: Any) -> None:
     """Train a detector, score it, and write the run folder. Defaults are the vgg16 preset's."""
+    from utils import ranks
+    from utils.hardware import pick_device
+
+    options = fill(TrainOptions, flags)
+    with ranks.joined(pick_device(fill(Hardware, flags).device)), ExitStack() as stack:
+        if not ranks.rank():
+            folder = RunFolder(options.out, options.env, options.resume, ranks.job_id())
+            stack.enter_context(folder)
+        earlier, stopped = ranks.on_first(lambda: (folder.earlier_flags, folder.checkpoint))
+        # A run that was killed before it saved starts again as it was asked to.
+        flags = flags if stopped or "data" in flags else earlier | flags
+        _train(
+            flags, stopped, lambda settings: ranks.on_first(lambda: folder.begin(settings, flags))
+        )
+
+
+def _train(flags: dict[str, Any], stopped: Path | None, begin: Callable[[Any], Path]) -> None:
     import torch
 
     from data.loader import training_transform
     from data.sources import Sources
+    from data.tiles import plan_tiles
     from model.build import check_config
     from model.storage import starting_checkpoint, starting_model
     from trainer import FasterRCNNTrainer, TrainingRun
+    from utils import ranks
+    from utils.checkpoint import read_stopped_run
     from utils.dashboard.panes import Dashboard
-    from utils.hardware import pick_device
+    from utils.hardware import make_deterministic, pick_device
+    from utils.resuming import check_same, resumed_settings
     from utils.settings import fit_to_data, room_for_crowds, training_settings
 
-    check_free(flags.get("out"))
-    device = pick_device(fill(Hardware, flags).device)
-    start = starting_checkpoint(flags)
-    inherited = start.config if start else {}
-    settings = training_settings(flags, inherited, start.preset if start else None)
-    check_config(fill(ModelConfig, settings))
-    training_transform(fill(ModelConfig, settings), fill(Recipe, settings))  # checks --augment
-    sources = Sources(flags.get("data"))
-    data = sources.for_training(flags.get("test_num"))
+    start = read_stopped_run(stopped) if stopped else starting_checkpoint(flags)
+    state, inherited = (start.training, start.config) if start else (None, {})
+    if state:
+        settings = resumed_settings(state, flags)
+    else:
+        settings = training_settings(flags, inherited, start.preset if start else None)
+    check_config(config := fill(ModelConfig, settings))
+    training_transform(config, fill(Recipe, settings))  # checks --augment
+
+    sources = Sources(settings.get("data"))
+    data = sources.for_training(settings.get("test_num"))
     sources.refuse_to_write_in(flags.get("out") or "checkpoints")
-    settings["metric"] = settings.get("metric") or sources.default_metric
-    settings |= fit_to_data(settings, inherited | flags, len(data.train), data.train.objects())
-    settings |= room_for_crowds(settings, flags, data.train.most_boxes())
-    options, scoring, recipe, config, hardware = groups = [fill(g, settings) for g in TRAIN_GROUPS]
+    facts = sources.facts(data) | {"processes": ranks.world_size()}
+    if settings.get("patience") and not data.val:
+        raise UserError("--patience needs a validation split, and the data has none")
+    if state:
+        check_same(state["facts"], facts)
+    else:
+        seen = plan_tiles(data.train, config.tile)
+        settings["metric"] = settings.get("metric") or sources.default_metric
+        settings |= fit_to_data(settings, inherited | flags, len(seen), seen.objects())
+        settings |= room_for_crowds(settings, flags, seen.most_boxes())
+    options, _, recipe, config, hardware = groups = [fill(g, settings) for g in TRAIN_GROUPS]
+    settings = {name: value for group in groups for name, value in asdict(group).items()}
 
+    if options.deterministic:
+        make_deterministic()
     torch.manual_seed(recipe.seed)
-    model = starting_model(data.train.label_names, config, options, start).to(device)
+    model = starting_model(data.train.label_names, config, options, start)
+    trainer = FasterRCNNTrainer(model.to(pick_device(hardware.device)), recipe, hardware.precision)
     del start, sources
-    trainer = FasterRCNNTrainer(model, recipe, hardware.precision)
 
-    folder = RunFolder(
-        options.out, options.env, {k: v for g in groups for k, v in asdict(g).items()}
-    )
-    env = options.env if options.out and "env" in flags else folder.path.resolve().name
-    with folder, Dashboard(env, options.port, folder.path / "visdom", options.visdom) as dashboard:
-        TrainingRun(trainer, data, options, scoring, folder, dashboard).fit()
+    path = begin(settings)
+    env = options.env if options.out and options.env != TrainOptions.env else path.resolve().name
+    shown = options.visdom and not ranks.rank()
+    with Dashboard(env, options.port, path / "visdom", shown) as dashboard:
+        TrainingRun(trainer, data, settings, facts, path, dashboard, state).fit()
 
 
 @command(EvalOptions, Inference, Scoring, Hardware)
 def eval(**flags: Any) -> None:
     """Score a checkpoint (--load-path) or saved detections (--detections) on a split of --data."""
     from data.detections import read_detections, write_results
-    from data.scoring import compare_classes, score_detections
+    from data.scoring import compare_classes, scored
     from data.sources import Sources
 
     options, scoring = fill(EvalOptions, flags), fill(Scoring, flags)
     weights = flags.get("load_path") or flags.get("pretrained")
     if not scoring.data or bool(options.detections) == bool(weights):
         raise UserError("eval needs --data, and either --load-path or --detections")
+    if options.out and read_config(Path(options.out)):
+        raise UserError(f"--out={options.out} holds a training run's report; name another folder")
     sources = Sources(scoring.data)
     split = sources.for_scoring(options.split, scoring.test_num, decode=not options.detections)
-    index = split.pictures.head(scoring.test_num)
+    index, metric = split.pictures.head(scoring.test_num), scoring.metric or sources.default_metric
+    settings = {"data": scoring.data, "source": weights or options.detections}
     if options.out:
         sources.refuse_to_write_in(options.out)
 
     if options.detections:
         found, names = read_detections(Path(options.detections), split)
+        result = scored(found, names, index, split.name, metric)
     else:
-        from trainer import detect_split
+        from trainer import examine
+        from utils import ranks
+        from utils.hardware import pick_device
 
-        model, precision = _trained_model(flags), fill(Hardware, flags).precision
-        compare_classes(names := list(model.label_names), index, str(weights))
-        found = detect_split(model, index, precision, scoring.test_num_workers)
+        hardware = fill(Hardware, flags)
+        with ranks.joined(pick_device(hardware.device)):
+            model, scoring = _trained_model(flags), replace(scoring, metric=metric)
+            compare_classes(names := list(model.label_names), index, str(weights))
+            result, found = examine(model, index, split.name, scoring, hardware.precision)
+            if ranks.rank():
+                return
+        settings |= asdict(model.config)
     if options.out:
+        from utils.report.evaluation import write_report
+
         write_results(found, names, split, Path(options.out))
-    scores = score_detections(found, names, index, scoring.metric or sources.default_metric)
-    print(json.dumps(scores.as_dict()) if options.json else scores.table())
+        report = write_report(Path(options.out), str(settings["source"]), result, settings)
+        log.info(f"See the errors in {report}")
+    print(json.dumps(result.scores.as_dict()) if options.json else result.scores.table())
 
 
 @command(PredictOptions, Inference, Hardware)
 def predict(*paths: str, **flags: Any) -> None:
-    """Find objects in pictures, or in folders of them. Writes detections.json and the drawings."""
-    from data.detections import write_detections
-    from utils.predictions import draw_predictions, list_pictures
+    """Find objects in pictures, videos, or folders of them. Writes detections.json and drawings."""
+    from data.detections import write_entries
+    from utils.predictions import draw_predictions, list_inputs
 
     options, precision = fill(PredictOptions, flags), fill(Hardware, flags).precision
-    pictures, model, out = list_pictures(paths), _trained_model(flags), Path(options.out)
+    inputs, model, out = list_inputs(paths), _trained_model(flags), Path(options.out)
     out.mkdir(parents=True, exist_ok=True)
 
     def detect(image: Any) -> Any:
         return model.predict(image, options.score_thresh, precision)[0]
 
     unreadable: list[str] = []
-    records = draw_predictions(pictures, detect, model.label_names, out, unreadable)
-    write_detections(records, out / "detections.json")
-    done = len(pictures) - len(unreadable)
-    log.info(f"Wrote {out / 'detections.json'}, and {done} drawn picture(s) beside it")
+    entries = draw_predictions(inputs, detect, model.label_names, out, unreadable)
+    write_entries(entries, out / "detections.json")
+    done = len(inputs) - len(unreadable)
+    log.info(f"Wrote {out / 'detections.json'}, and {done} drawing(s) beside it")
     if unreadable:
         sys.exit(1)
+
+
+@command(ExportOptions, Inference)
+def export(**flags: Any) -> None:
+    """Write one ONNX file: a uint8 picture of any size in, and boxes, labels and scores out."""
+    from data.sources import Sources
+    from model.detector import Detector
+    from model.onnx.export import export_onnx
+    from model.onnx.runtime import load_onnx
+    from trainer import evaluate
+
+    options = fill(ExportOptions, flags)
+    if not is_onnx(options.out) or Path(options.out).is_dir():
+        raise UserError(f"--out={options.out} must name a file that ends in .onnx")
+    if options.int8 != bool(options.data):
+        raise UserError("--int8 and --data go together: the data's pictures calibrate it")
+    model = _trained_model(flags | {"device": "cpu"})
+    if not isinstance(model, Detector):
+        raise UserError("export needs a checkpoint, not an ONNX file")
+    if not options.data:
+        export_onnx(model, options.out, options.score_thresh)
+        return
+
+    sources = Sources(options.data)
+    data = sources.for_training()
+    export_onnx(model, options.out, options.score_thresh, data.train.files())
+    held_out = (data.val or data.test or data.train).spread(INT8_CHECK_PICTURES)
+    if max(match_names(held_out.label_names, model.label_names)) >= 0:
+        scoring = fill(Scoring, {"metric": sources.default_metric})
+        before, after = (
+            evaluate(m, held_out, scoring, "fp32").map for m in (model, load_onnx(options.out))
+        )
+        say = log.warning if after < before - 0.01 else log.info
+        say(f"On {len(held_out)} pictures, the mAP is {after:.4f} in int8 and {before:.4f} in fp32")
+
+
+@command(CompareOptions)
+def compare(*runs: str, **flags: Any) -> None:
+    """Compare two folders of train or eval --out: settings, curves, and whether the mAPs differ."""
+    from utils.report.comparison import compare_runs, describe, write_comparison
+
+    options = fill(CompareOptions, flags)
+    if len(runs) != 2:
+        raise UserError("compare takes two run folders")
+    comparison = compare_runs([Path(folder) for folder in runs])
+    write_comparison(comparison, Path(options.out))
+    print(json.dumps(comparison) if options.json else describe(comparison))
+    log.info(f"See the curves in {options.out}")
+
+
+@command(DashboardOptions)
+def dashboard(*runs: str, **flags: Any) -> None:
+    """Show finished runs in visdom."""
+    from utils.dashboard.replay import replay
+
+    if not runs:
+        raise UserError("name at least one run folder")
+    replay([Path(folder) for folder in runs], fill(DashboardOptions, flags).port)
 
 
 @command(CheckOptions)
@@ -174,7 +287,11 @@ def convert(**flags: Any) -> None:
     write_converted(Sources(options.data), options.to, Path(options.out))
 
 
-def _trained_model(flags: dict[str, Any]) -> "Detector":
+def is_onnx(path: str) -> bool:
+    return path.lower().endswith(".onnx")
+
+
+def _trained_model(flags: dict[str, Any]) -> "Predictor":
     from model.storage import coco_model, load_model
     from utils.hardware import pick_device
     from utils.settings import check_sizes
@@ -185,6 +302,10 @@ def _trained_model(flags: dict[str, Any]) -> "Detector":
         raise UserError("name the checkpoint with --load-path, or else pass --pretrained=coco")
     if path and "model" in changes:
         raise UserError("a checkpoint says which model it is; leave out --model")
+    if path and is_onnx(path):
+        from model.onnx.runtime import load_onnx
+
+        return load_onnx(path, **changes)
     device = pick_device(fill(Hardware, flags).device)
     model = load_model(path, device, **changes) if path else coco_model(device=device, **changes)
     check_sizes(changes.get("min_size"), model.config)
@@ -196,8 +317,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class name that the terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
     show_messages()
+    commands = (train, eval, predict, export, compare, dashboard, check, convert)
     try:
-        run({c.function.__name__: c for c in (train, eval, predict, check, convert)}, sys.argv[1:])
+        with signals.raising():
+            run({each.function.__name__: each for each in commands}, sys.argv[1:])
     except (UserError, OSError) as error:
         file = getattr(error, "filename", None)
         log.error(f"{file}: {first_line(error)}" if file else str(error))
@@ -205,11 +328,14 @@ def main() -> None:
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and not OUT_OF_MEMORY.search(str(error)):
             raise
-        log.error("out of memory; if a model was running, lower --batch-size or --min-size")
+        log.error(
+            "out of memory; if a model was running, lower --batch-size (--accumulate makes up for "
+            "it), --min-size or --max-size"
+        )
         sys.exit(1)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         log.info("Interrupted")
-        sys.exit(130)
+        sys.exit(128 + getattr(stop, "number", signal.SIGINT))
 
 
 if __name__ == "__main__":

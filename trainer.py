@@ -1,43 +1,62 @@
 """Training and evaluating a detector."""
 
 import json
-import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
-from tqdm import tqdm
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from config import Precision, Recipe, Scoring, TrainOptions
+from config import DEFAULT_THRESHOLD, Precision, Recipe, Scoring, TrainOptions
 from data.index import Index
-from data.loader import training_loader, training_transform
-from data.scoring import compare_classes, score_detections
+from data.loader import epoch_batches, plain_batches, run_loader, training_transform
+from data.scoring import compare_classes, scored
 from data.sources import TrainingData
-from model.coverage import anchor_coverage
+from data.tiles import cut_tiles, objects_in_tiles
+from model.coverage import anchor_coverage, unanchored
 from model.detector import Detector
+from model.evaluation import find_in, mean_loss
+from model.inference import Predictor
 from model.ops.graphs import Replayer
 from model.storage import save_model
+from utils import ranks, signals
 from utils.averaging import WeightAverage
 from utils.dashboard.panes import Dashboard
 from utils.drawing import contact_sheet, draw_boxes
-from utils.hardware import autocast, pick_dtype, pick_workers
+from utils.flags import fill
+from utils.hardware import autocast, pick_device, pick_dtype, pick_workers
 from utils.messages import log
-from utils.meters import StepMeter
-from utils.metrics import Found, Scores
-from utils.optimizers import learning_rate, make_optimizer, set_learning_rate
-from utils.prefetch import prefetch
+from utils.meters import ProgressBar, StepMeter
+from utils.metrics import Evaluation, Found, Scores
+from utils.optimizers import learning_rate, make_optimizer, set_learning_rate, skip_unless_finite
 from utils.preprocess import Picture, to_tensor
-from utils.run_folder import RunFolder
+from utils.report.errors import losing_stages
+from utils.report.evaluation import write_report
+from utils.resuming import UNSCORED, Progress, random_state, set_random_state
+from utils.run_folder import TILES_FILE, Journal, read_metrics
 from utils.structures import BACKGROUND, Batch, LossReport
+from utils.thresholds import best_thresholds
 
-PROGRESS_SECONDS = 0.5  # reading the losses waits for the GPU, so the bar does so only this often
 SHEET_PICTURES = 6
+LOSS_PICTURES = 100  # of the validation split, for its loss
 MOST_UNMATCHED = 0.05
-UNSCORED = -1.0  # below any mAP
+
+
+class _Losses(nn.Module):
+    """DistributedDataParallel only follows `forward`."""
+
+    def __init__(self, model: Detector) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Batch) -> LossReport:
+        return self.model.losses(batch)
 
 
 class FasterRCNNTrainer:
@@ -49,143 +68,231 @@ class FasterRCNNTrainer:
         self.model, self.recipe, self.precision = model.train(), recipe, precision
         self.device = next(model.parameters()).device
         self.dtype = pick_dtype(precision, self.device)
+        self.losses: nn.Module = _Losses(model)
+        if ranks.world_size() > 1:
+            self.losses = DistributedDataParallel(self.losses)
         self.optimizer = make_optimizer(model, recipe)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         self.average = WeightAverage(model, recipe.average)
         self.replayer = Replayer()
 
-    def train_step(self, batch: Batch) -> LossReport:
-        """The model's losses and their sum, `total_loss`, as they were before the update."""
-        report = self.replayer(self.model, self._step, batch.to(self.device), *self._rates())
-        self.average.update()
+    def train_step(self, batch: Batch, share: float = 1, update: bool = True) -> LossReport:
+        """The model's losses and their sum, `total_loss`, as they were before the update.
+
+        To accumulate, give each batch its `share` of the step, and `update` only with the last.
+        A loss that is not finite changes nothing.
+        """
+        batch, shared = batch.to(self.device), isinstance(self.losses, DistributedDataParallel)
+        if share == 1 and update and not shared:
+            report = self.replayer(self.model, self._step, batch, *self._rates())
+        else:
+            with self.losses.no_sync() if shared and not update else nullcontext():  # type: ignore[operator]
+                report = self._step(batch, share, update)
+        if update:
+            self.average.update()
         return report
 
     def _rates(self) -> list[object]:
         # A recording follows a rate that is changed in place, but not one that is replaced.
         return [(g["lr"], g["weight_decay"]) for g in self.optimizer.param_groups]
 
-    def _step(self, batch: Batch) -> LossReport:
+    def _step(self, batch: Batch, share: float = 1, update: bool = True) -> LossReport:
         with autocast(self.device, self.dtype):
-            losses, confusion = self.model.losses(batch)
-        losses["total_loss"] = torch.stack(list(losses.values())).sum()
+            losses, confusion = self.losses(batch)
+        losses["total_loss"] = total = torch.stack(list(losses.values())).sum()
 
-        self.scaler.scale(losses["total_loss"]).backward()
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
+        # Zero times infinity is NaN, so a loss that is not finite shows in every rank's gradients.
+        self.scaler.scale(total * (share + 0 * total.detach())).backward()
+        if update:
+            if not self.scaler.is_enabled():  # which makes the same check
+                skip_unless_finite(self.optimizer)
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self.optimizer.zero_grad()
         return LossReport({name: loss.detach() for name, loss in losses.items()}, confusion)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that training needs besides the averaged model."""
+        optimizer, scaler = self.optimizer.state_dict()["state"], self.scaler.state_dict()
+        return {"optimizer": optimizer, "scaler": scaler, "average": self.average.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]})
+        self.scaler.load_state_dict(state["scaler"] or self.scaler.state_dict())
+        self.average.load_state_dict(state["average"])
 
 
 class TrainingRun:
-    """A trainer taken through its epochs, with the logging, scoring and saving between them."""
+    """A trainer taken through its epochs, with the logging, scoring and saving between them.
+
+    Under torchrun every rank runs this, and only the first writes. `facts` are what must hold
+    again for the run to be resumed, and `state` is what it saved when it stopped.
+    """
 
     def __init__(
         self,
         trainer: FasterRCNNTrainer,
         data: TrainingData,
-        options: TrainOptions,
-        scoring: Scoring,
-        folder: RunFolder,
+        settings: Mapping[str, Any],
+        facts: Mapping[str, Any],
+        folder: Path,
         dashboard: Dashboard,
+        state: Mapping[str, Any] | None = None,
     ) -> None:
         self.trainer, self.model, self.recipe = trainer, trainer.model, trainer.recipe
-        self.data, self.options, self.scoring = data, options, scoring
-        self.folder, self.dashboard = folder, dashboard
-        workers = pick_workers(options.num_workers, trainer.device)
+        self.data, self.settings, self.facts = data, settings, facts
+        self.options, self.scoring = fill(TrainOptions, settings), fill(Scoring, settings)
+        self.folder, self.dashboard, self.writes = folder, dashboard, ranks.rank() == 0
         self.transform = training_transform(self.model.config, self.recipe)
-        self.loader = training_loader(
-            data.train, self.transform, self.recipe, trainer.device, workers
-        )
-        self.step, self.best_map, self.best_epoch = 0, UNSCORED, 0
+        self.progress, self.meter, self.saved_at = Progress(), StepMeter(), time.monotonic()
+        self.journal = Journal(folder if self.writes else None, *state["journal"] if state else ())
+        if state:
+            self._restore(state)
+        elif not self.writes:  # the ranks begin with the same weights, but sample for themselves
+            torch.manual_seed(self.recipe.seed + ranks.rank())
 
     def fit(self) -> None:
-        train, val, test = self.data[:3]
-        self._introduce()
-        with self._feature_cache():
-            for epoch in range(1, self.recipe.epoch + 1):
-                self._train_epoch(epoch)
-                with self.trainer.average.applied():
-                    scores = self._save_and_score(epoch)
+        if self.progress.concluded and self._is_last(self.progress.epoch):
+            return log.info(f"The run has already finished: see {self.folder / 'report.html'}")
+        train, val = self.data.train, self.data.val and self.data.val.spread(LOSS_PICTURES)
+        side, tiles = self.model.config.tile, self.folder / TILES_FILE
+        train = cut_tiles(train, side, tiles)
+        self.loss_pictures = val and cut_tiles(val, side, tiles).spread(LOSS_PICTURES)
+        self._introduce(train)
+
+        self.progress.concluded = False
+        workers = pick_workers(self.options.num_workers, self.trainer.device)
+        loading = run_loader(train, self.transform, self.recipe, self.trainer.device, workers)
+        with self._feature_cache(len(train)), loading as self.loader:
+            while not self.progress.concluded:
+                with signals.postponed() as stops:
+                    self._train_epoch(self.progress.epoch + 1, len(train), stops)
+                self._close_epoch(self.progress.epoch + 1)
+
+    def _is_last(self, epoch: int) -> bool:
+        patience = self.options.patience
+        return epoch >= self.recipe.epoch or bool(patience and self.progress.stale >= patience)
+
+    def _train_epoch(self, epoch: int, pictures: int, stops: list[int]) -> None:
+        """From wherever the run stands in it. A signal in `stops` saves the run and ends it."""
+        progress, group, batches = self.progress, self.recipe.accumulate, len(self.loader)
+        steps = -(-batches // group)
+        done = min((progress.step - (epoch - 1) * steps) * group, batches)
+        bar = ProgressBar(f"epoch {epoch}/{self.recipe.epoch}", pictures, done / batches)
+        with bar:
+            for place, (batch, names) in enumerate(
+                epoch_batches(self.loader, epoch - 1, done), done
+            ):
+                lr = learning_rate(
+                    self.recipe, progress.step, self.recipe.epoch * steps, ranks.world_size()
+                )
+                set_learning_rate(self.trainer.optimizer, lr)
+                first = place // group * group
+                size = min(group, batches - first)
+                update = place == first + size - 1
+                self.meter.add(self.trainer.train_step(batch, 1 / size, update), names)
+                bar.advance(len(names), self.meter)
+                if not update:
+                    continue
+
+                progress.step += 1
+                if progress.step % self.options.plot_every == 0 or progress.step in (
+                    1,
+                    epoch * steps,
+                ):
+                    self._log_step(epoch, lr, batch)
+                overdue = time.monotonic() - self.saved_at >= 60 * self.options.save_every
+                stop, overdue = ranks.on_any(bool(stops), overdue)
+                if stop or overdue or progress.step == epoch * steps:
+                    self._save()
+                if stop:
+                    log.info(f"Saved step {progress.step}; go on with --resume --out={self.folder}")
+                    raise signals.Stopped(*stops[:1])
+
+    def _close_epoch(self, epoch: int) -> None:
+        """last.pt moves on only at the end, so a run that is stopped in here does it again."""
+        val, test, progress = self.data.val, self.data.test, self.progress
+        due = epoch >= self.recipe.epoch or epoch % self.options.eval_every == 0
+        with self.trainer.average.applied():
+            result = self._score("val", val, epoch) if val and due else None
+            if result:
+                classes, floor = len(result.label_names), self.model.config.min_score
+                self.model.thresholds = tuple(
+                    best_thresholds(result.found, result.truth, classes, floor)
+                )
+                result = result._replace(saved_thresholds=_thresholds_by_name(self.model))
+            if progress.is_best(result.scores.map if result else UNSCORED, epoch) and self.writes:
+                save_model(self.model, self.folder / "best.pt", epoch, self.options.model)
+            progress.epoch, progress.concluded = epoch, due and self._is_last(epoch)
+            if test and (progress.concluded or (due and not val)):
+                result = self._score("test", test, epoch)
+            if progress.concluded and self.writes:
+                self._conclude(result)
+        self._save()
+
+    def _save(self) -> None:
+        own = {"random": random_state(self.trainer.device), "meter": self.meter.state_dict()}
+        state = {"ranks": ranks.gather(own), "journal": [self.journal.size, self.journal.seconds]}
+        if self.writes:
+            state |= self.trainer.state_dict() | {"progress": asdict(self.progress)}
+            state |= {"settings": self.settings, "facts": self.facts}  # type: ignore[dict-item]
             with self.trainer.average.applied():
-                sheet = self._save_sheet(test or val or train)
+                path, epoch = self.folder / "last.pt", self.progress.epoch
+                save_model(self.model, path, epoch, self.options.model, state)
+        self.saved_at = time.monotonic()
 
-        if scores:
-            log.info(f"last.pt on the {'test' if test else 'validation'} split:\n{scores.table()}")
-        best = f"{self.folder.path / 'best.pt'} (epoch {self.best_epoch})"
-        log.info(f"Checkpoints: {best} and last.pt")
-        log.info(f"See the detections in {sheet}")
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        self.trainer.load_state_dict(state)
+        self.progress, own = Progress(**state["progress"]), state["ranks"][ranks.rank()]
+        self.meter.load_state_dict(own["meter"])
+        set_random_state(own["random"], self.trainer.device)
+        for line in read_metrics(self.folder) if self.dashboard.connection else ():
+            self.dashboard.record(line)
 
-    def _feature_cache(self) -> AbstractContextManager[None]:
+    def _feature_cache(self, pictures: int) -> AbstractContextManager[None]:
         cache, views = self.model.feature_cache, self.transform.views
         if cache.applies and not views:
             log.warning("This --augment never repeats a view, so the backbone must run every epoch")
         if not views or self.recipe.epoch == 1:
             return nullcontext()
-        count = len(self.data.train) * min(views, self.recipe.epoch)
+        count = pictures * min(views, self.recipe.epoch)
         count += sum(len(index.head(self.scoring.test_num)) for index in self.data[1:3] if index)
-        return cache.kept_in(self.folder.path, count)
+        return cache.kept_in(self.folder, count)
 
-    def _save_and_score(self, epoch: int) -> Scores | None:
-        val, test, last = self.data.val, self.data.test, epoch == self.recipe.epoch
-        due = last or epoch % self.options.eval_every == 0
-        save_model(self.model, self.folder.path / "last.pt", epoch, self.options.model)
-        scores = self._score("val", val, epoch) if val and due else None
-        # Only validation may choose. Until it has, the best is the latest.
-        val_map = scores.map if scores else UNSCORED
-        if val_map >= self.best_map:
-            self.best_map, self.best_epoch = val_map, epoch
-            save_model(self.model, self.folder.path / "best.pt", epoch, self.options.model)
-        if test and (last or (due and not val)):
-            scores = self._score("test", test, epoch)
-        return scores
-
-    def _introduce(self) -> None:
+    def _introduce(self, pictures: Index) -> None:
         train, val, test, train_name, made = self.data
         hardware = f"{self.trainer.device}, {str(self.trainer.dtype).removeprefix('torch.')}"
+        hardware += f", {ranks.world_size()} processes" * (ranks.world_size() > 1)
         name = f"{self.options.model} ({self.model.config.backbone})"
-        log.info(f"Training {name} on {train_name}: {len(train)} pictures, {hardware}")
-        if made:
+        amount = f"{len(train)} pictures" + f" in {len(pictures)} tiles" * (pictures is not train)
+        log.info(f"Training {name} on {train_name}: {amount}, {hardware}")
+        if self.progress.step:
+            log.info(f"Resuming from step {self.progress.step}")
+        if made and self.writes:
             splits = {"train": train, "val": val, "test": test}
             listed = {role: index.images.tolist() for role, index in splits.items() if index}
-            (self.folder.path / "split.json").write_text(json.dumps(listed, indent=1))
+            (self.folder / "split.json").write_text(json.dumps(listed, indent=1))
             log.info("The data has no splits, so some were made; split.json lists their pictures")
         if not (val or test):
             log.warning("There is no validation or test split, so nothing will be scored")
 
-        unmatched, advice = anchor_coverage(self.model.config, train.objects())
+        unmatched, advice = anchor_coverage(self.model.config, pictures.objects())
         if unmatched > MOST_UNMATCHED:
             log.warning(
                 f"{unmatched:.0%} of the boxes match no anchor, and will be learnt slowly; "
                 f"try {advice}"
             )
 
-    def _train_epoch(self, epoch: int) -> None:
-        total_steps = self.recipe.epoch * len(self.loader)
-        meter, shown = StepMeter(), 0.0
-        title = f"epoch {epoch}/{self.recipe.epoch}"
-        layout = "{desc} {percentage:3.0f}%|{bar}| {rate_noinv_fmt}, {remaining} left{postfix}"
-        count, pause = len(self.data.train), 0.5 if sys.stderr.isatty() else 10
-        with tqdm(
-            desc=title, total=count, unit=" images", bar_format=layout, mininterval=pause
-        ) as bar:
-            for batch in self.loader:
-                lr = learning_rate(self.recipe, self.step, total_steps)
-                set_learning_rate(self.trainer.optimizer, lr)
-                meter.add(self.trainer.train_step(batch))
-                self.step += 1
-
-                if time.monotonic() - shown > PROGRESS_SECONDS:
-                    shown = time.monotonic()
-                    bar.set_postfix_str(_brief(meter.means()), refresh=False)
-                bar.update(len(batch.images))
-                due = self.step % self.options.plot_every == 0
-                if due or self.step in (1, epoch * len(self.loader)):
-                    self._report(meter, epoch, lr, batch)
-                    meter = StepMeter()
-
-    def _report(self, meter: StepMeter, epoch: int, lr: float, batch: Batch) -> None:
-        values = {**meter.means(), "lr": lr}
-        self.folder.record(epoch=epoch, step=self.step, **values)
+    def _log_step(self, epoch: int, lr: float, batch: Batch) -> None:
+        each, confusion, self.meter = (
+            ranks.gather(self.meter.means()),
+            self.meter.confusion,
+            StepMeter(),
+        )
+        losses = {name: sum(own[name] for own in each) / len(each) for name in each[0]}
+        self.dashboard.record(
+            self.journal.record(epoch=epoch, step=self.progress.step, **losses, lr=lr)
+        )
         if not self.dashboard.connection:
             return
 
@@ -194,60 +301,71 @@ class TrainingRun:
         image, real = batch.images[0, :, :height, :width], batch.labels[0] > BACKGROUND
         truth = draw_boxes(image, names, batch.boxes[0, real], batch.labels[0, real] - 1)
         self.dashboard.picture("ground truth", truth)
-        self.dashboard.picture("prediction", self._draw_prediction(image))
-        for name, value in values.items():
-            self.dashboard.plot(name, self.step, value)
+        found = self.model.look(image, DEFAULT_THRESHOLD, self.trainer.precision).detections
+        self.dashboard.picture("prediction", draw_boxes(image, names, *found))
         self.dashboard.text("classes", names)
-        for stage, counts in meter.confusion.items():
+        for stage, counts in confusion.items():
             classes = names if len(counts) == len(names) + 1 else ["object"]
             self.dashboard.confusion(
                 f"{stage} confusion", counts.cpu().numpy(), ["(background)", *classes]
             )
 
-    def _score(self, split: str, index: Index, epoch: int) -> Scores:
-        scores = evaluate(self.model, index, self.scoring, self.trainer.precision)
-        self.folder.record(epoch=epoch, step=self.step, split=split, **scores.as_dict())
-        self.dashboard.plot(f"{split} mAP", epoch, scores.map, xlabel="epoch")
-        log.info(f"epoch {epoch}: {split} mAP {scores.map:.4f}")
-        return scores
+    def _score(self, split: str, index: Index, epoch: int) -> Evaluation:
+        result, _ = examine(self.model, index, split, self.scoring, self.trainer.precision)
+        values = result.scores.as_dict()
+        if split == "val" and self.loss_pictures:
+            batches = plain_batches(self.loss_pictures, self.model.config, self.recipe)
+            values["val_loss"] = mean_loss(self.model, batches, self.trainer.precision)
+        self.dashboard.record(
+            self.journal.record(epoch=epoch, step=self.progress.step, split=split, **values)
+        )
+        loss = f", loss {values['val_loss']:.3f}" if split == "val" else ""
+        log.info(f"epoch {epoch}: {split} mAP {result.scores.map:.4f}{loss}")
+        return result
+
+    def _conclude(self, result: Evaluation | None) -> None:
+        train, val, test = self.data[:3]
+        if self.progress.epoch < self.recipe.epoch:
+            log.info(f"Stopping early: no gain in {self.options.patience} validation(s)")
+        if result:
+            log.info(f"last.pt on the {result.split} split:\n{result.scores.table()}")
+        pictures = map(self._draw_prediction, (test or val or train).head(SHEET_PICTURES).files())
+        contact_sheet(list(pictures)).save(sheet := self.folder / "detections.jpg", quality=90)
+        title = f"{self.folder.resolve().name}: {self.options.model}, last.pt"
+        report = write_report(self.folder, title, result, self.settings, read_metrics(self.folder))
+        log.info(
+            f"Checkpoints: {self.folder / 'best.pt'} (epoch {self.progress.best_epoch}) and last.pt"
+        )
+        log.info(f"See the detections in {sheet}, and the errors in {report}")
 
     def _draw_prediction(self, picture: Picture) -> Image.Image:
         image = to_tensor(picture)
         (detections,) = self.model.predict(image, precision=self.trainer.precision)
         return draw_boxes(image, self.model.label_names, *detections)
 
-    def _save_sheet(self, index: Index) -> Path:
-        path = self.folder.path / "detections.jpg"
-        pictures = [self._draw_prediction(image) for image in index.head(SHEET_PICTURES).files()]
-        contact_sheet(pictures).save(path, quality=90)
-        return path
+
+def _thresholds_by_name(model: Predictor) -> dict[str, float]:
+    return dict(zip(model.label_names, model.thresholds or (), strict=False))
 
 
-def _brief(losses: dict[str, float]) -> str:
-    """The total first, as a narrow terminal cuts off the end."""
-    parts = sorted(losses.items(), key=lambda item: item[0] != "total_loss")
-    return " ".join(f"{name.removesuffix('_loss')} {value:.3f}" for name, value in parts)
-
-
-def detect_split(
-    model: Detector, index: Index, precision: Precision = "auto", threads: int | None = None
-) -> Found:
-    """Labels are places in the model's `label_names`."""
-    threads = pick_workers(threads, next(model.parameters()).device)
-    images: Iterable[Picture] = prefetch(to_tensor, index.files(), threads)
-    images = tqdm(images, "scoring", len(index), leave=False, unit=" images", mininterval=0.5)
-    results = model.predict(images, model.config.min_score, precision)
-
-    pictures = np.repeat(np.arange(len(index)), [len(result.scores) for result in results])
-    boxes, labels, scores = (torch.cat(column).numpy() for column in zip(*results, strict=True))
-    return Found(pictures, labels, boxes, scores)
+def examine(
+    model: Predictor, index: Index, split: str, scoring: Scoring, precision: Precision = "auto"
+) -> tuple[Evaluation, Found]:
+    """All that a report needs, and the detections with the model's own labels."""
+    index = index.head(scoring.test_num)
+    compare_classes(model.label_names, index, "the model")
+    device = model.loc_std.device if isinstance(model, Detector) else pick_device("cpu")
+    threads = pick_workers(scoring.test_num_workers, device)
+    found, proposal_iou = find_in(model, index.files(), index.truth(), precision, threads)
+    result = scored(found, model.label_names, index, split, scoring.metric or "voc07")
+    if proposal_iou is not None:
+        lacking = unanchored(model.config, objects_in_tiles(index, model.config.tile))
+        result = result._replace(stages=losing_stages(lacking, proposal_iou))
+    return result._replace(saved_thresholds=_thresholds_by_name(model)), found
 
 
 def evaluate(
-    model: Detector, index: Index, scoring: Scoring = Scoring(), precision: Precision = "auto"
+    model: Predictor, index: Index, scoring: Scoring = Scoring(), precision: Precision = "auto"
 ) -> Scores:
     """Score a model on a split. Their classes are matched by name."""
-    index = index.head(scoring.test_num)
-    compare_classes(model.label_names, index, "the model")
-    found = detect_split(model, index, precision, scoring.test_num_workers)
-    return score_detections(found, model.label_names, index, scoring.metric or "voc07")
+    return examine(model, index, "", scoring, precision)[0].scores

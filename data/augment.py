@@ -9,7 +9,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from utils.boxes import bbox_area, flip_bbox, resize_bbox
-from utils.preprocess import IMAGENET_MEAN, resize
+from utils.preprocess import IMAGENET_MEAN, resize, to_tensor
 from utils.sizing import Sizing
 
 GREY = [round(255 * value) for value in IMAGENET_MEAN]
@@ -122,7 +122,9 @@ def colour(view: View) -> View:
     view = view.resized()
     distort = v2.RandomPhotometricDistort()
     choice = distort.make_params([view.image]) | {"channel_permutation": None}
-    return view._replace(image=distort.transform(view.image.contiguous(), choice))
+    # On a tensor, the result would depend on the number of threads, and so on --num-workers.
+    picture = distort.transform(v2.functional.to_pil_image(view.image), choice)
+    return view._replace(image=to_tensor(picture))
 
 
 def _mirror(view: View, x_flip: bool, y_flip: bool) -> View:

@@ -21,8 +21,6 @@ from utils.labels import name_key
 from utils.messages import FileError, UserError, log
 from utils.metrics import Found
 
-Row = tuple[str, str, float, Sequence[float]]
-
 
 class Record(NamedTuple):
     """An entry of detections.json."""
@@ -33,7 +31,7 @@ class Record(NamedTuple):
     box: Sequence[float]
 
 
-def _write_list(entries: Iterable[dict[str, Any]], path: Path) -> None:
+def write_entries(entries: Iterable[dict[str, Any]], path: Path) -> None:
     """An entry a line, written as they come."""
     with atomic_write(path) as file:
         file.write(b"[")
@@ -42,18 +40,14 @@ def _write_list(entries: Iterable[dict[str, Any]], path: Path) -> None:
         file.write(b"\n]\n")
 
 
-def write_detections(rows: Iterable[Row], path: Path) -> None:
-    _write_list((Record(*row)._asdict() for row in rows), path)
-
-
 def write_results(found: Found, names: Sequence[str], split: Split, out: Path) -> None:
     """A split's detections in all three forms."""
     index, devkit = split.pictures, out / "voc-results"
     devkit.mkdir(parents=True, exist_ok=True)
     images, ids = index.images.tolist(), index.ids.tolist()
     rows = list(zip(*(column.tolist() for column in found), strict=True))
-    records = ((images[i], names[label], score, box) for i, label, box, score in rows)
-    write_detections(records, out / "detections.json")
+    records = (Record(images[i], names[label], score, box) for i, label, box, score in rows)
+    write_entries((record._asdict() for record in records), out / "detections.json")
 
     category_ids = {name_key(name): number for number, name in split.categories().items()}
     categories = [category_ids.get(name_key(name)) for name in names]
@@ -67,7 +61,7 @@ def write_results(found: Found, names: Sequence[str], split: Split, out: Path) -
         for i, label, box, score in rows
         if categories[label] is not None
     )
-    _write_list(results, out / "coco-results.json")
+    write_entries(results, out / "coco-results.json")
 
     for label, name in enumerate(names):
         mine = found.labels == label

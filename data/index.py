@@ -10,6 +10,7 @@ from utils.fitting import Objects
 from utils.images import Embedded, ImageFile
 from utils.labels import match_names
 from utils.messages import FileError
+from utils.metrics import Truth
 
 PER_PICTURE = ("images", "spans", "sizes", "ids")
 PER_BOX = ("boxes", "labels", "difficult", "crowd", "areas")
@@ -52,6 +53,14 @@ class Index:
     def objects(self) -> Objects:
         wanted = ~self.difficult
         return Objects(self.boxes[wanted], self.labels[wanted], self.sizes[self.owners[wanted]])
+
+    def truth(self) -> Truth:
+        return Truth(self.owners, self.labels, self.boxes, self.difficult, self.crowd)
+
+    def spread(self, count: int) -> "Index":
+        """At most `count` pictures, from all over it."""
+        places = np.linspace(0, len(self) - 1, count).round()
+        return self.select(np.isin(np.arange(len(self)), places))
 
     def select(self, wanted: np.ndarray) -> "Index":
         """The pictures at which `wanted` is true."""

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +14,10 @@ from torch.utils.data import DataLoader, Dataset
 from config import ModelConfig, Recipe
 from data.index import Index
 from data.transforms import Transform
+from utils import ranks, signals
 from utils.images import ImageFile
 from utils.preprocess import to_tensor
-from utils.structures import IGNORE, Sample, make_batch
+from utils.structures import IGNORE, Batch, Sample, make_batch
 
 # A GPU records its work for each shape, so it gets few. A CPU would only pay for padding.
 GPU_CANVAS_MULTIPLE = 32
@@ -47,30 +50,41 @@ class TrainingSamples(Dataset):
             return self.transform(*examples)
 
 
+def training_labels(index: Index, recipe: Recipe) -> np.ndarray:
+    """A difficult object, if it were simply left out, would be learnt as background."""
+    return np.where(index.crowd if recipe.use_difficult else index.difficult, IGNORE, index.labels)
+
+
 class AspectBatches:
-    """Shuffled batches of pictures of like shape, which need little padding."""
+    """Shuffled batches of pictures of like shape, which need little padding.
+
+    It yields one rank's share of `epoch`, less the first `skip`, and then moves to the next epoch.
+    """
 
     def __init__(self, index: Index, recipe: Recipe, transform: Transform) -> None:
-        self.index, self.recipe, self.partners, self.epoch = index, recipe, transform.partners, 0
+        self.index, self.recipe, self.partners = index, recipe, transform.partners
+        self.epoch = self.skip = 0
         aspects = index.sizes[:, 1] / index.sizes[:, 0]
         self.shapes = np.round(2 * np.log2(aspects)) * (transform.resize == "keep")
-        # Such an object, if it were simply left out, would be learnt as background.
-        ignored = index.crowd if recipe.use_difficult else index.difficult
-        self.labels = np.where(ignored, IGNORE, index.labels)
+        self.labels = training_labels(index, recipe)
 
     def __len__(self) -> int:
-        return math.ceil(len(self.index) / self.recipe.batch_size)
+        return math.ceil(len(self.index) / self.recipe.batch_size / ranks.world_size())
+
+    def plan(self) -> list[np.ndarray]:
+        """Each batch's rows of a picture and a seed."""
+        rng = np.random.default_rng([self.recipe.seed, self.epoch])
+        order = np.lexsort((rng.random(len(self.shapes)), self.shapes))
+        draws = np.column_stack([order, rng.integers(2**62, size=len(order))])
+        size, world = self.recipe.batch_size, ranks.world_size()
+        # A few batches come twice if that is needed to give every rank as many.
+        batches = np.resize(rng.permutation(math.ceil(len(order) / size)), (len(self), world))
+        return [draws[start : start + size] for start in batches[self.skip :, ranks.rank()] * size]
 
     def __iter__(self) -> Iterator[list[Draw]]:
-        rng = np.random.default_rng([self.recipe.seed, self.epoch])
-        self.epoch += 1
-        order = np.lexsort((rng.random(len(self.shapes)), self.shapes))
-        seeds, size = rng.integers(2**62, size=len(order)), self.recipe.batch_size
-        for start in rng.permutation(len(self)) * size:
-            yield [
-                self._draw(int(order[i]), int(seeds[i]))
-                for i in range(len(order))[start : start + size]
-            ]
+        plan, self.epoch, self.skip = self.plan(), self.epoch + 1, 0
+        for batch in plan:
+            yield [self._draw(*row) for row in batch.tolist()]
 
     def _draw(self, picture: int, seed: int) -> Draw:
         others = np.random.default_rng(seed).integers(len(self.index), size=self.partners)
@@ -98,3 +112,35 @@ def training_loader(
         pin_memory=on_gpu,
         generator=torch.Generator(),  # else it draws from the generator that samples the anchors
     )
+
+
+@contextmanager
+def run_loader(*arguments: Any) -> Iterator[DataLoader]:
+    """A `training_loader` whose workers outlast Ctrl-C, and end with the block."""
+    loader = training_loader(*arguments)
+    loader.worker_init_fn = signals.ignore_stops
+    try:
+        yield loader
+    finally:
+        if loader._iterator:
+            loader._iterator._shutdown_workers()  # type: ignore[attr-defined]
+
+
+def epoch_batches(loader: DataLoader, epoch: int, skip: int) -> Iterator[tuple[Batch, list[str]]]:
+    """An epoch's batches from `skip` on, each with its pictures' names."""
+    sampler: AspectBatches = loader.batch_sampler  # type: ignore[assignment]
+    sampler.epoch, sampler.skip = epoch, skip
+    names = (sampler.index.images[rows[:, 0]].tolist() for rows in sampler.plan())
+    return zip(loader, names, strict=True)
+
+
+def plain_batches(index: Index, config: ModelConfig, recipe: Recipe) -> Iterator[tuple[int, Batch]]:
+    """This rank's share of the pictures by their places, one at a time and not augmented."""
+    transform, labels = (
+        training_transform(config, replace(recipe, augment=())),
+        training_labels(index, recipe),
+    )
+    for picture in range(ranks.rank(), len(index), ranks.world_size()):
+        rows = index.rows(picture)
+        draw = Draw([Labelled(index.file(picture), index.boxes[rows], labels[rows])], 0)
+        yield picture, make_batch([TrainingSamples(transform)[draw]])

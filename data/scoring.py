@@ -7,7 +7,7 @@ import numpy as np
 from data.index import Index
 from utils.labels import match_names
 from utils.messages import UserError, log
-from utils.metrics import Found, Scores, Truth, voc_scores
+from utils.metrics import Evaluation, Found, Scores, voc_scores
 
 
 def compare_classes(names: Sequence[str], index: Index, whose: str) -> None:
@@ -26,14 +26,17 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
 
 
-def score_detections(found: Found, names: Sequence[str], index: Index, metric: str) -> Scores:
+def as_the_data_numbers(found: Found, names: Sequence[str], index: Index) -> Found:
     """`found`'s labels are places in `names`. Those beyond the index's pictures do not count."""
-    if index.difficult.all():
-        raise UserError("the pictures to be scored have no boxes, or only difficult ones")
     labels = np.array(match_names(names, index.label_names), np.int64)[found.labels]
     known = (labels >= 0) & (found.pictures < len(index))
-    found = Found(*(column[known] for column in found._replace(labels=labels)))
-    truth = Truth(index.owners, index.labels, index.boxes, index.difficult, index.crowd)
+    return Found(*(column[known] for column in found._replace(labels=labels)))
+
+
+def score_detections(found: Found, names: Sequence[str], index: Index, metric: str) -> Scores:
+    if index.difficult.all():
+        raise UserError("the pictures to be scored have no boxes, or only difficult ones")
+    found, truth = as_the_data_numbers(found, names, index), index.truth()
     if metric != "coco":
         return voc_scores(found, truth, index.label_names, metric)
 
@@ -45,3 +48,11 @@ def score_detections(found: Found, names: Sequence[str], index: Index, metric: s
         truth._replace(pictures=rank[index.owners]),
     )
     return coco_scores(found, truth, index.areas, index.label_names)
+
+
+def scored(found: Found, names: Sequence[str], index: Index, split: str, metric: str) -> Evaluation:
+    scores, own = (
+        score_detections(found, names, index, metric),
+        as_the_data_numbers(found, names, index),
+    )
+    return Evaluation(split, scores, own, index.truth(), index.label_names, index.files())

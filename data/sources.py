@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable, Sequence
+from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from config import Metric
 from data.demo import demo_folder
 from data.download import ARCHIVES, download_voc
 from data.formats import open_source
@@ -72,7 +74,7 @@ class Sources:
         return open_source(_built_in(name), self.problems)
 
     @property
-    def default_metric(self) -> str:
+    def default_metric(self) -> Metric:
         return "coco" if all(source.format == "coco" for source in self.all) else "voc07"
 
     @property
@@ -153,6 +155,17 @@ class Sources:
             " and ".join(chosen),
             made,
         )
+
+    def facts(self, data: TrainingData) -> dict[str, object]:
+        """What tells this data from any other, wherever it lies."""
+        facts: dict[str, object] = {"classes": list(data.train.label_names)}
+        for role, index in zip(("training", "validation", "test"), data[:3], strict=True):
+            facts[f"{role} pictures"] = len(index or ())
+            if index:
+                boxes = b"".join(column.tobytes() for column in index.truth())
+                facts[f"{role} pictures' files"] = sha256(self.checker.digests(index)).digest()
+                facts[f"{role} boxes"] = sha256(boxes).digest()
+        return facts
 
     def _shared(self, index: Index, digests: np.ndarray, kind: str) -> np.ndarray:
         own = self.checker.digests(index)

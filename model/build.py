@@ -9,9 +9,11 @@ from model.detector import Detector
 from model.faster_rcnn import FasterRCNN, FasterRCNNVGG16
 from model.imagenet import Pretrained
 from model.losses import BOX_LOSSES
-from model.ssd import SSD
+from model.ssd import FIRST_STRIDES, SSD
 from model.ssd_vgg import ssd_vgg16
 from utils.messages import UserError
+
+LEAST_TILE = 64
 
 
 def build_model(
@@ -23,7 +25,7 @@ def build_model(
     if config.detector == "ssd":
         own_maps = config.backbone == "vgg16"
         width = config.pyramid_width or (0 if own_maps else 256)
-        config = replace(config, strides=(8, 16), pyramid_width=width)
+        config = replace(config, strides=FIRST_STRIDES, pyramid_width=width)
         backbone = (ssd_vgg16 if own_maps else make_backbone)(config, pretrained)
         return SSD(backbone, label_names, config)
     if config.backbone == "vgg16" and not config.pyramid_width:
@@ -35,6 +37,8 @@ def check_config(config: ModelConfig) -> None:
     strides = list(config.strides)
     if config.box_loss not in BOX_LOSSES:
         raise UserError(f"--box-loss takes one of {', '.join(BOX_LOSSES)}, not {config.box_loss!r}")
+    if 0 < config.tile < LEAST_TILE:
+        raise UserError(f"--tile is a side in pixels, of at least {LEAST_TILE}, or 0 for none")
     if strides != [2 ** (strides[0].bit_length() - 1 + i) for i in range(len(strides))]:
         raise UserError("--strides takes powers of two in a row, such as 8,16,32")
     if config.detector == "ssd":

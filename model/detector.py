@@ -1,6 +1,6 @@
 """What every detector has: a backbone before it, and post-processing after it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -10,10 +10,10 @@ from torch.nn import functional as F
 from config import ModelConfig, Precision
 from model.backbones import Backbone
 from model.feature_cache import FeatureCache
-from model.inference import predict_pictures
+from model.inference import Predictor, Sighting, run_network
 from model.postprocess import select_detections
 from utils.boxes import flip_bbox
-from utils.preprocess import CAFFE_MEAN, CAFFE_STD, Normalize, Picture
+from utils.preprocess import CAFFE_MEAN, CAFFE_STD, Normalize
 from utils.structures import Batch, Detections, LossReport
 
 # Final boxes are predicted as offsets in these units, which makes their targets about 1 in size.
@@ -25,9 +25,10 @@ class Candidates(NamedTuple):
 
     boxes: Tensor  # [B, R, K, 4], or [B, R, 1, 4] where the classes share one
     probs: Tensor  # [B, R, K]
+    proposals: Tensor  # [B, R, 4], which they were made from; [B, 0, 4] with only one stage
 
 
-class Detector(nn.Module):
+class Detector(nn.Module, Predictor):
     """`losses` trains it and `detect` runs it, both on batches. `predict` takes any pictures."""
 
     loc_std: Tensor
@@ -81,27 +82,28 @@ class Detector(nn.Module):
 
     def detect(self, batch: Batch, score_thresh: float) -> Detections:
         """Padded detections, in the pixels of the batch's resized pictures."""
-        boxes, probs = self.candidates(batch)
+        return self.detect_and_propose(batch, score_thresh)[0]
+
+    def detect_and_propose(self, batch: Batch, score_thresh: float) -> tuple[Detections, Tensor]:
+        boxes, probs, proposals = own = self.candidates(batch)
         if self.config.flip_test:
-            more_boxes, more_probs = self._mirrored_candidates(batch)
-            boxes, probs = torch.cat([boxes, more_boxes], 1), torch.cat([probs, more_probs], 1)
-        return select_detections(boxes, probs, batch.sizes, score_thresh, self.config)
+            both = zip(own, self._mirrored_candidates(batch), strict=True)
+            boxes, probs, proposals = (torch.cat(pair, 1) for pair in both)
+        return select_detections(boxes, probs, batch.sizes, score_thresh, self.config), proposals
 
     def _mirrored_candidates(self, batch: Batch) -> Candidates:
         widths = batch.sizes[:, 1, None, None, None]
         columns = torch.arange(batch.images.shape[3], device=widths.device)
         mirror = (widths.long() - 1 - columns).clamp(min=0).expand_as(batch.images)
-        boxes, probs = self.candidates(batch._replace(images=batch.images.gather(3, mirror)))
-        return Candidates(flip_bbox(boxes, batch.sizes.T[..., None, None], x_flip=True), probs)
+        boxes, probs, proposals = self.candidates(
+            batch._replace(images=batch.images.gather(3, mirror))
+        )
+        sizes = batch.sizes.T[..., None]
+        return Candidates(
+            flip_bbox(boxes, sizes[..., None], x_flip=True),
+            probs,
+            flip_bbox(proposals, sizes, x_flip=True),
+        )
 
-    def predict(
-        self,
-        images: Picture | Iterable[Picture],
-        score_thresh: float = 0.5,
-        precision: Precision = "auto",
-    ) -> list[Detections]:
-        """Detections for each picture, in its own pixels, on the CPU. The model is left as it was.
-
-        A picture is a path, a PIL image, an array or a tensor, of any size.
-        """
-        return predict_pictures(self, images, score_thresh, precision)
+    def look(self, image: Tensor, score_thresh: float, precision: Precision) -> Sighting:
+        return run_network(self, image, score_thresh, precision)

@@ -84,7 +84,8 @@ class FasterRCNN(Detector):
 
         locs = locs if self.config.class_agnostic else locs[:, :, 1:]
         boxes = loc2bbox(proposals.boxes[:, :, None], locs * self.loc_std)
-        return Candidates(boxes, scores.softmax(-1)[..., 1:].where(proposals.valid[..., None], 0))
+        probs = scores.softmax(-1)[..., 1:].where(proposals.valid[..., None], 0)
+        return Candidates(boxes, probs, proposals.boxes)
 
     def class_layers(self) -> dict[str, int]:
         return {"head.score": 1} | ({} if self.config.class_agnostic else {"head.cls_loc": 1})

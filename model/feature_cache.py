@@ -56,6 +56,8 @@ class FeatureCache:
     def __call__(self, compute: Compute, batch: Batch) -> list[Tensor]:
         if not self.applies:
             return compute(batch)
+        if torch.jit.is_tracing():
+            return [x.half().float() for x in compute(batch)]
         pictures = [self._maps(compute, _alone(batch, i)) for i in range(len(batch.images))]
         return [_stack(level) for level in zip(*pictures, strict=True)]
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from config import ModelConfig
 from model.ops.nms import batched_nms
+from model.ops.tracing import smaller
 from utils.boxes import bbox_iou, centre_and_extent, clip_bbox, take
 from utils.structures import Detections
 
@@ -22,7 +23,7 @@ def select_detections(
     """
     boxes, scores = boxes.expand(*probs.shape, 4).transpose(1, 2), probs.transpose(1, 2)
     if config.detector == "ssd":
-        scores, best = scores.topk(min(config.test_candidates, scores.shape[2]))
+        scores, best = scores.topk(smaller(config.test_candidates, scores.shape[2]))
         boxes = boxes.gather(2, best[..., None].expand(-1, -1, -1, 4))
     boxes = clip_bbox(boxes.flatten(1, 2), sizes).view(boxes.shape)
     has_area = centre_and_extent(boxes)[1].amin(-1) > 0
@@ -50,16 +51,19 @@ def best_survivors(
     scores = take(scores, kept).where(valid, -math.inf).view(batch, -1)
     if groups == 1:
         return boxes, scores, torch.zeros_like(kept)
-    scores, best = (t[:, :limit] for t in scores.sort(descending=True, stable=True))
+    scores, best = scores.topk(smaller(limit, scores.shape[1]))
     return take(boxes, best), scores, best // kept.shape[1]
 
 
 def soften(boxes: Tensor, scores: Tensor, rounds: int) -> Tensor:
     """Soft-NMS (Bodla et al. 2017): each group's best box in turn lowers the others' scores."""
     settled = torch.full_like(scores, -math.inf)
+    places = torch.arange(scores.shape[-1], device=scores.device)
     for _ in range(min(rounds, scores.shape[-1])):
-        score, best = scores.max(-1, keepdim=True)
-        settled = settled.scatter_reduce(-1, best, score, "amax")
-        iou = bbox_iou(boxes.take_along_dim(best[..., None], -2), boxes)[..., 0, :]
-        scores = (scores * torch.exp(-iou.square() / SOFT_NMS_SIGMA)).scatter(-1, best, -math.inf)
+        best = scores.argmax(2, keepdim=True)
+        settled = settled.maximum(scores.where(places == best, -math.inf))
+        iou = bbox_iou(boxes.gather(2, best[..., None].expand(-1, -1, -1, 4)), boxes)[:, :, 0]
+        scores = (scores * torch.exp(-iou.square() / SOFT_NMS_SIGMA)).where(
+            places != best, -math.inf
+        )
     return settled

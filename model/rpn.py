@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from model.anchors import Anchors, per_anchor
+from model.ops.tracing import smaller
 from model.postprocess import best_survivors
 from utils.boxes import centre_and_extent, clip_bbox, loc2bbox, take
 
@@ -87,11 +88,11 @@ class ProposalCreator:
     def _best_of_each_map(self, objectness: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Scores and indices, `[B, maps * K]`. A map with under K anchors is padded with -inf."""
         scores, indices, first = [], [], 0
-        width = min(self.n_pre_nms, counts[0])
+        width = smaller(self.n_pre_nms, counts[0])
         for count in counts:
-            kept = min(width, count)
+            kept = smaller(width, count)
             score, index = objectness[:, first : first + count].topk(kept)
             scores.append(F.pad(score, (0, width - kept), value=-math.inf))
             indices.append(F.pad(index + first, (0, width - kept)))
-            first += count
+            first = first + count
         return torch.cat(scores, 1), torch.cat(indices, 1)

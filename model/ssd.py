@@ -18,6 +18,7 @@ from model.targets import target_locs
 from utils.boxes import loc2bbox
 from utils.structures import BACKGROUND, IGNORE, Batch, LossReport
 
+FIRST_STRIDES = (8, 16)
 MATCH_IOU = 0.5
 NEGATIVES_PER_POSITIVE = 3
 BACKGROUND_ODDS = 3  # at the start: as among the boxes that the loss counts
@@ -106,7 +107,7 @@ class SSD(Detector):
     def candidates(self, batch: Batch) -> Candidates:
         anchors, locs, scores = self.multibox(batch)
         boxes = loc2bbox(anchors, locs * self.loc_std)
-        return Candidates(boxes[:, :, None], scores.softmax(-1)[..., 1:])
+        return Candidates(boxes[:, :, None], scores.softmax(-1)[..., 1:], boxes[:, :0])
 
     def class_layers(self) -> dict[str, int]:
         return {f"score.{level}": boxes for level, boxes in enumerate(self.anchors.per_cell)}

@@ -17,11 +17,16 @@ from utils.messages import UserError, log
 
 
 def save_model(
-    model: Detector, path: str | Path, epoch: int = 0, preset: str | None = None
+    model: Detector,
+    path: str | Path,
+    epoch: int = 0,
+    preset: str | None = None,
+    training: dict[str, Any] | None = None,
 ) -> None:
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     config, names = asdict(model.config), list(model.label_names)
-    save_checkpoint(Checkpoint(config, names, weights, epoch, preset), path)
+    thresholds = list(model.thresholds) if model.thresholds else None
+    save_checkpoint(Checkpoint(config, names, weights, epoch, preset, thresholds, training), path)
 
 
 def load_checkpoint(path: str | Path, caffe_pretrain: bool | None = None) -> Checkpoint:
@@ -71,6 +76,7 @@ def _restore(
     if any(buffer.is_meta for buffer in model.buffers()):  # some backbones compute tables
         model = build_model(checkpoint.label_names, config, pretrained=False)
         model.load_state_dict(checkpoint.weights)
+    model.thresholds = tuple(checkpoint.thresholds or ()) or None
     return model.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
 
 
@@ -92,6 +98,8 @@ def starting_model(
     model = build_model(label_names, config, pretrained)
     if start:
         _inherit_weights(model, start)
+    if start and start.training and start.thresholds:  # a resumed run
+        model.thresholds = tuple(start.thresholds)
     return model
 
 

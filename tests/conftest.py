@@ -1,12 +1,16 @@
 import functools
 import http.server
 import logging
+import os
+import subprocess
 import sys
 import threading
 from typing import NamedTuple
 
 import pytest
 import torch
+from helpers import ROOT
+from huggingface_hub import constants
 
 import train
 from data.demo import write_demo
@@ -28,6 +32,18 @@ def tiny_data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     write_demo(folder, {"train": 6, "val": 2, "test": 3})
     return folder
+
+
+@pytest.fixture(scope="session")
+def trained_run(tmp_path_factory):
+    """The demo at a small size, from the real ImageNet weights."""
+    home = tmp_path_factory.mktemp("trained")
+    flags = ["--min-size=120", "--anchor-sizes=20,36,64", "--epoch=2", "--rois=32"]
+    command = [sys.executable, ROOT / "train.py", "train", "--env=007", "--visdom=False", *flags]
+    cache = os.environ | {"XDG_CACHE_HOME": str(home), "HF_HOME": constants.HF_HOME}
+    done = subprocess.run(command, cwd=home, env=cache, stderr=subprocess.PIPE, check=True)
+    (home / "checkpoints/007/log.txt").write_bytes(done.stderr)
+    return home / "checkpoints/007"
 
 
 class Outcome(NamedTuple):

@@ -1,7 +1,11 @@
 """What several test files need."""
 
 import os
+import shutil
 import socket
+import time
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +35,26 @@ def shared(name):
     path = ROOT.parent / "shared" / name
     require(path.exists(), f"../shared/{name}")
     return path
+
+
+def eventually(condition):
+    for _ in range(6000):
+        if result := condition():
+            return result
+        time.sleep(0.02)
+    pytest.fail("it never happened")
+
+
+@contextmanager
+def chromium_page():
+    path = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    require(path and find_spec("playwright"), "chromium and playwright")
+    from playwright.sync_api import sync_playwright
+
+    flags = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    flags += ["--disable-background-networking", "--disable-component-update"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=flags).new_page()
 
 
 def free_port():

@@ -3,12 +3,14 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import small_model, voc_xml, write_voc
+from helpers import ROOT, small_model, voc_xml, write_voc
 from PIL import Image
 
 import train
@@ -60,7 +62,9 @@ def test_ways_to_write_flags(words, flags):
     assert parsed(*words) == ((), flags)
 
 
-@pytest.mark.parametrize("name", ["train", "eval", "predict", "check", "convert"])
+@pytest.mark.parametrize(
+    "name", ["train", "eval", "predict", "export", "compare", "dashboard", "check", "convert"]
+)
 def test_help_lists_every_flag_with_its_default(frcnn, name):
     code, out, _ = frcnn(name, "--lr=1", "--help")
     assert code == 0
@@ -119,6 +123,15 @@ def test_help_lists_every_flag_with_its_default(frcnn, name):
         ("convert --data=good --out=new", "--to"),
         ("predict --load-path=notes.txt", "at least one picture"),
         ("predict good", "--load-path"),
+        ("predict good --load-path=absent.onnx", "absent.onnx: No such file"),
+        ("train --data=good --patience=2", "needs a validation split"),
+        ("train --data=good --tile=2", "at least 64"),
+        ("export --load-path=notes.txt --out=notes.txt", "ends in .onnx"),
+        ("export --load-path=notes.txt --int8", "--data"),
+        ("export --load-path=notes.txt", "notes.txt: not a checkpoint of frcnn"),
+        ("compare good", "two run folders"),
+        ("compare good broken", "good: not a folder that train or eval --out wrote"),
+        ("dashboard good", "good: not a run folder"),
         ("predict absent.jpg --load-path=notes.txt", "absent.jpg: no such file"),
         ("predict good --load-path=notes.txt", "notes.txt: not a checkpoint of frcnn"),
     ],
@@ -195,8 +208,9 @@ def test_thin_and_crowded_pictures_train(frcnn, tmp_path, size, count):
 
 def test_a_diverged_run_saves_no_checkpoint(frcnn, tiny_data, tmp_path):
     code, _, err = frcnn("train", f"--data={tiny_data}", "--out=run", "--lr=1e30", *QUICK)
-    assert (code, "no longer finite" in err) == (1, True)
-    assert not list(tmp_path.glob("run/*"))
+    assert code == 1
+    assert re.search(r"no longer finite, on \S+train_00\d.jpg, \S+train_00\d.jpg;", err)
+    assert not list(tmp_path.glob("run/[!.]*"))
 
 
 def test_eval_reports_classes_that_the_model_lacks(frcnn, tmp_path, checkpoint):
@@ -231,3 +245,34 @@ def test_running_out_of_memory_names_the_flags(frcnn, tiny_data, monkeypatch):
     monkeypatch.setattr(FasterRCNN, "losses", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     code, _, err = frcnn("train", f"--data={tiny_data}", *QUICK)
     assert (code, "lower --batch-size" in err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "line", ["--help", "check --data={}", "convert --data={} --to=coco --out=new"]
+)
+def test_light_commands_do_not_import_torch(tiny_data, line):
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        ROOT / "train.py",
+        *line.format(tiny_data).split(),
+    ]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert re.search(r"\| +config$", imports, re.M)
+    assert not re.search(r"\| +torch$", imports, re.M)
+
+
+def test_predict_uses_the_thresholds_that_validation_chose(frcnn, trained_run, tiny_data, tmp_path):
+    last = load_checkpoint(trained_run / "last.pt")
+    own = dict(zip(last.label_names, last.thresholds, strict=True))
+    assert len(set(own.values())) > 1
+
+    def found(*flags):
+        frcnn("predict", tiny_data, f"--load-path={trained_run / 'last.pt'}", *flags)
+        return json.loads((tmp_path / "predictions/detections.json").read_text())
+
+    every = found("--score-thresh=0.01")
+    assert (
+        every != found() == [entry for entry in every if entry["score"] > own[entry["label"]]] != []
+    )

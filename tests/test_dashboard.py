@@ -1,42 +1,29 @@
 """visdom, with real servers on loopback and a real browser."""
 
 import json
-import os
 import re
-import shutil
+import signal
 import socket
 import subprocess
 import sys
-import time
 import urllib.request
 from contextlib import contextmanager
 from importlib.util import find_spec
 
 import pytest
-from helpers import ROOT, free_port, require, voc_xml, write_voc
+from helpers import ROOT, chromium_page, eventually, free_port, require, voc_xml, write_voc
 
 from utils.dashboard import panes
 from utils.dashboard.panes import Dashboard
+from utils.run_folder import read_metrics
 
 HOSTILE = "<b>a</b><img src=x>"
 QUICK = ["--model=demo", "--min-size=48", "--pretrained=False", "--plot-every=1"]
-BROWSER_FLAGS = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-]
 
 
 @pytest.fixture
 def visdom():
     require(find_spec("visdom"), "visdom")
-
-
-def eventually(condition):
-    for _ in range(600):
-        if result := condition():
-            return result
-        time.sleep(0.1)
-    pytest.fail("it never happened")
 
 
 def listens(port, host="127.0.0.1"):
@@ -78,16 +65,13 @@ def training(tmp_path, *flags):
 
 
 def test_a_live_run_in_chromium(visdom, tmp_path):
-    browser_path = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    require(browser_path and find_spec("playwright"), "chromium and playwright")
     require(sys.version_info >= (3, 12), "Python 3.12, for a visdom that draws offline")
-    from playwright.sync_api import expect, sync_playwright
-
     port, errors, requests = free_port(), [], []
-    with training(tmp_path, f"--port={port}", "--env=007") as (_, link), sync_playwright() as tool:
+    with chromium_page() as page, training(tmp_path, f"--port={port}", "--env=007") as (_, link):
+        from playwright.sync_api import expect
+
         assert link == f"http://127.0.0.1:{port}/env/007"
         assert not listens(port, "127.0.0.2")  # which a server on every interface would answer
-        page = tool.chromium.launch(executable_path=browser_path, args=BROWSER_FLAGS).new_page()
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.on("request", lambda request: requests.append(request.url))
@@ -166,3 +150,27 @@ def test_without_visdom_training_says_how_to_get_it(frcnn, tiny_data, monkeypatc
     monkeypatch.setattr(panes, "find_spec", lambda name: None)
     code, _, err = frcnn("train", f"--data={tiny_data}", "--epoch=1", *QUICK)
     assert (code, err.count("pip install visdom")) == (0, 1)
+
+
+def test_a_resumed_runs_curves_have_no_gap_and_no_double(visdom, frcnn, tiny_data, tmp_path):
+    port = free_port()
+    frcnn("train", f"--data={tiny_data}", "--out=run", "--epoch=1", "--visdom=False", *QUICK)
+    with (tmp_path / "run/metrics.jsonl").open("a") as file:
+        file.write('{"epoch": 2, "step": 4, "total_loss": 9}\n{"epo')  # as a kill leaves it
+    with server(port, "one"):
+        frcnn("train", "--out=run", "--resume", "--epoch=2", "--visdom", f"--port={port}")
+        assert shown(port, "run")["total_loss"]["content"]["data"][0]["x"] == [1, 2, 3, 4, 5, 6]
+
+
+def test_finished_runs_are_replayed(visdom, trained_run, tmp_path):
+    port, losses = free_port(), [x["total_loss"] for x in read_metrics(trained_run) if "lr" in x]
+    command = [sys.executable, ROOT / "train.py", "dashboard", trained_run, trained_run]
+    with subprocess.Popen([*command, f"--port={port}"], stderr=subprocess.PIPE, text=True) as run:
+        try:
+            assert any("/compare/007+007-2" in line for line in run.stderr)
+            for env in ("007", "007-2"):
+                assert shown(port, env)["total_loss"]["content"]["data"][0]["y"] == losses
+            assert subprocess.run([*command, f"--port={port}"]).returncode == 0
+        finally:
+            run.send_signal(signal.SIGTERM)
+    assert not listens(port)

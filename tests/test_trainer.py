@@ -1,5 +1,5 @@
 import copy
-import json
+import math
 import os
 import subprocess
 import sys
@@ -10,16 +10,17 @@ import torch
 import torchvision
 from helpers import ROOT, free_port, random_batch, random_sample, small_model
 
-import trainer as trainer_module
 from config import PRESETS, Recipe, TrainOptions
+from data import scoring
 from model import FasterRCNNVGG16, load_model, save_model
 from model.storage import load_checkpoint, starting_model
 from trainer import FasterRCNNTrainer
 from utils.averaging import WeightAverage
 from utils.messages import UserError
-from utils.metrics import Scores
 from utils.optimizers import learning_rate
+from utils.run_folder import read_metrics
 from utils.settings import room_for_crowds, training_settings
+from utils.structures import LossReport
 
 
 def test_the_papers_schedule():
@@ -74,15 +75,63 @@ def test_steps_equal_the_plain_optimisers(adam):
         assert (model.state_dict()[name] - expected).double().norm() <= 0.02 * change, name
 
 
-def test_the_demo_learns(frcnn, tmp_path):
-    """The whole job at a small size, from the real ImageNet weights."""
-    flags = ["--min-size=120", "--anchor-sizes=20,36,64", "--epoch=1", "--rois=32"]
-    outcome = frcnn("train", "--env=007", "--visdom=False", *flags)
-    assert outcome.code == 0
-    assert "built-in demo pictures" in outcome.err
-    assert outcome.err.endswith("See the detections in checkpoints/007/detections.jpg\n")
-    last = (tmp_path / "checkpoints/007/metrics.jsonl").read_text().splitlines()[-1]
-    assert json.loads(last)["map"] > 0.25  # an untrained model scores under 0.05
+def test_the_demo_learns(trained_run):
+    log = (trained_run / "log.txt").read_text()
+    assert "built-in demo pictures" in log
+    assert "See the detections in checkpoints/007/detections.jpg" in log.splitlines()[-1]
+    assert read_metrics(trained_run)[-1]["map"] > 0.25  # an untrained model scores under 0.05
+
+
+def fake_maps(monkeypatch, *values):
+    maps, score = iter(values), scoring.score_detections
+    monkeypatch.setattr(scoring, "score_detections", lambda *a: score(*a)._replace(map=next(maps)))
+
+
+def test_patience_counts_validations_with_no_gain(frcnn, tiny_data, tmp_path, monkeypatch):
+    fake_maps(monkeypatch, 0.3, 0.2, 0.4, 0.4, 0.1, 0.9)
+    flags = ["--model=demo", "--min-size=48", "--pretrained=False", "--visdom=False", "--epoch=9"]
+    code, _, err = frcnn("train", f"--data={tiny_data}", "--out=run", "--patience=2", *flags)
+    assert (code, "Stopping early" in err) == (0, True)
+    assert [load_checkpoint(f"run/{name}.pt").epoch for name in ("best", "last")] == [4, 5]
+    scored = [line for line in read_metrics(tmp_path / "run") if "map" in line]
+    assert [line["split"] for line in scored] == ["val"] * 5 + ["test"]
+    assert all(0 < line["val_loss"] < 100 for line in scored[:5])
+    assert "already finished" in frcnn("train", "--out=run", "--resume").err
+
+
+def test_accumulated_gradients_are_the_mean_of_the_batches():
+    model, batches = small_model(), [random_batch(), random_batch()]
+    plain, recipe = copy.deepcopy(model), Recipe(weight_decay=0, lr=1)
+    trainer = FasterRCNNTrainer(model, recipe, "fp32")
+    for seed, batch in enumerate(batches):
+        torch.manual_seed(seed)
+        trainer.train_step(batch, share=0.5, update=seed == 1)
+        torch.manual_seed(seed)
+        sum(plain.losses(batch).losses.values()).backward()
+    weight = plain.head.score.weight
+    torch.testing.assert_close(model.head.score.weight, weight - weight.grad / 2)
+
+
+@pytest.mark.parametrize("adam", [False, True])
+@pytest.mark.parametrize("poison", [math.inf, math.nan])
+def test_a_loss_that_is_not_finite_changes_nothing(adam, poison):
+    model, batch = small_model(), random_batch()
+    trainer, losses = FasterRCNNTrainer(model, Recipe(use_adam=adam)), model.losses
+    trainer.train_step(batch)
+    before = copy.deepcopy((model.state_dict(), trainer.state_dict()["optimizer"]))
+    model.losses = lambda b: LossReport(losses(b).losses | {"other": torch.tensor(poison)}, {})
+    trainer.train_step(batch)
+    after = (model.state_dict(), trainer.state_dict()["optimizer"])
+    torch.testing.assert_close(after, before, atol=0, rtol=0)
+    model.losses = losses
+    trainer.train_step(batch)
+    assert not torch.equal(model.head.score.weight, before[0]["head.score.weight"])
+
+
+def test_more_processes_take_longer_steps():
+    rates = [learning_rate(Recipe(lr=1, use_adam=adam), 50, 100, 4) for adam in (False, True)]
+    assert rates == [4, 2]
+    assert learning_rate(Recipe(lr=1), 0, 1000, 4) == pytest.approx(4 / 20)
 
 
 @pytest.mark.parametrize(("splits", "best"), [(["val", "test"], 2), (["test"], 3)])
@@ -95,8 +144,7 @@ def test_only_validation_picks_the_best(frcnn, tiny_data, tmp_path, monkeypatch,
         *(f"ImageSets/Main/{s}.txt" for s in ("train", *splits)),
     ):
         (tmp_path / "data" / name).symlink_to(tiny_data / name)
-    maps = iter([0.2, 0.9, 0.5, 0.1])
-    monkeypatch.setattr(trainer_module, "evaluate", lambda *_: Scores(next(maps), "voc07", {}))
+    fake_maps(monkeypatch, 0.2, 0.9, 0.5, 0.1)
 
     flags = ["--model=demo", "--min-size=48", "--pretrained=False", "--visdom=False"]
     assert frcnn("train", "--data=data", "--out=run", *flags).code == 0

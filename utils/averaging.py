@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,6 +23,17 @@ class WeightAverage:
         if self.weights:
             torch._foreach_lerp_(self.means, self.weights, 1 / (1 + self.share * self.steps))
         self.steps += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        """The weights themselves, as a checkpoint has their means."""
+        return {"steps": self.steps, "weights": [w.to("cpu", copy=True) for w in self.weights]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """For a model that was loaded from that checkpoint."""
+        self.steps = state["steps"]
+        for mean, weight, own in zip(self.means, self.weights, state["weights"], strict=True):
+            mean.copy_(weight)
+            weight.copy_(own)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -2,12 +2,14 @@
 
 import argparse
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from utils.files import atomic_write
 from utils.messages import UserError, first_line
@@ -31,9 +33,14 @@ class Checkpoint(NamedTuple):
     weights: dict[str, Tensor]
     epoch: int
     preset: str | None = None  # the --model that trained it, whose recipe fine-tuning takes
+    thresholds: list[float] | None = None  # on each class's scores, chosen on validation
+    training: dict[str, Any] | None = None  # what --resume needs besides
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: str | Path) -> None:
+    # The sum of a tensor is quick, and is finite only if all its values are.
+    if not all(tensor.sum().isfinite() for tensor in checkpoint.weights.values()):
+        raise UserError(f"{path}: not saved, as some weights are no longer finite; lower --lr")
     try:
         with atomic_write(Path(path)) as file:
             torch.save({"format_version": FORMAT_VERSION, **checkpoint._asdict()}, file)
@@ -43,14 +50,19 @@ def save_checkpoint(checkpoint: Checkpoint, path: str | Path) -> None:
         raise UserError(f"{path}: cannot save the checkpoint: {first_line(cause)}") from None
 
 
-def read_weights_file(path: str | Path) -> Any:
+def read_weights_file(path: str | Path, training: bool = False) -> Any:
     """Whatever `torch.save` wrote there, if that is only tensors and plain values, or else None."""
     if not Path(path).is_file():
         raise UserError(f"{path}: no such checkpoint file; a run folder has best.pt and last.pt")
     try:
         with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(PLAIN):
             # latin1 reads the bytes of Python 2's NumPy scalars.
-            return torch.load(path, map_location="cpu", weights_only=True, encoding="latin1")
+            options: Any = {"map_location": "cpu", "weights_only": True, "encoding": "latin1"}
+            # Mapped, so that predicting does not read an optimiser's state.
+            content = torch.load(path, mmap=zipfile.is_zipfile(path), **options)
+            if isinstance(content, dict) and "training" in content and not training:
+                content["training"] = None
+            return tree_map_only(Tensor, Tensor.clone, content)
     except PermissionError:
         raise
     except Exception:  # unpickling arbitrary bytes can raise anything
@@ -65,3 +77,10 @@ def own_checkpoint(content: Any, path: str | Path) -> Checkpoint | None:
     if not isinstance(version, int) or not content.keys() >= set(Checkpoint._fields):
         return None
     return Checkpoint(*(content[name] for name in Checkpoint._fields))
+
+
+def read_stopped_run(path: Path) -> Checkpoint:
+    checkpoint = own_checkpoint(read_weights_file(path, training=True), path)
+    if not checkpoint or not checkpoint.training:
+        raise UserError(f"{path}: damaged, or not a run's own last.pt, so it cannot be resumed")
+    return checkpoint

@@ -7,13 +7,12 @@ import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
 from utils.messages import log
-from utils.metrics import Found, Scores, Truth
+from utils.metrics import MAX_DETECTIONS, Found, Scores, Truth
 
 SUMMARY = (
     *("AP", "AP50", "AP75", "AP_small", "AP_medium", "AP_large"),
     *("AR1", "AR10", "AR100", "AR_small", "AR_medium", "AR_large"),
 )
-MAX_DETECTIONS = 100  # of one class in one picture
 
 
 def _as_coco(rows: Found | Truth, n_pictures: int, n_classes: int, **more: np.ndarray) -> COCO:

@@ -94,7 +94,7 @@ class Command:
         self.function, self.groups = function, groups
         self.fields: dict[str, Field] = {f.name: f for group in groups for f in fields(group)}
         self.aliases = {alias: name for alias, name in ALIASES.items() if name in self.fields}
-        self.takes_paths = inspect.getfullargspec(function).varargs is not None
+        self.takes_paths = inspect.getfullargspec(function).varargs
 
     def __call__(self, *paths: Any, **flags: Any) -> None:
         """Check and convert every flag, and only then run. Flags not given are not passed on."""
@@ -150,7 +150,7 @@ class Command:
         return bool in (kind, *get_args(kind))
 
     def help(self) -> str:
-        paths = " PATH..." if self.takes_paths else ""
+        paths = f" {self.takes_paths.upper().removesuffix('S')}..." if self.takes_paths else ""
         lines = [f"usage: frcnn {self.function.__name__}{paths} [--flag=value]...", ""]
         lines.append(inspect.getdoc(self.function) or "")
         for group in self.groups:

@@ -18,10 +18,11 @@ def pick_device(name: str = "auto") -> torch.device:
     match = re.fullmatch(r"cuda(?::(\d+))?", name)
     if not match:
         raise UserError(f"--device takes auto, cpu, cuda or cuda:N, not {name!r}")
-    index = int(match[1] or 0)
+    index = int(match[1] or os.environ.get("LOCAL_RANK", 0))  # torchrun numbers its processes
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if index >= count:
         found = f"only {count} CUDA GPU(s)" if count else "no CUDA GPU"
+        name = name if not count else f"cuda:{index}"
         raise UserError(f"--device={name}, but PyTorch finds {found}; try --device=auto")
     return torch.device("cuda", index)
 
@@ -46,11 +47,19 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype if enabled else None, enabled, cache_enabled=False)
 
 
+def make_deterministic() -> None:
+    """For the whole process, before a GPU is first used."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
 def pick_workers(asked: int | None, device: torch.device) -> int:
     """Loader processes. On a CPU they would only take cores from the network."""
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
+    cores = max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
     if asked is not None:
         return min(asked, cores)
     return min(cores, 8) if device.type == "cuda" else 0

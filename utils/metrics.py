@@ -1,11 +1,16 @@
 """PASCAL VOC's average precision (Everingham et al. 2010), by the devkit's rules."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from utils.images import ImageFile
+
 MIN_IOU = 0.5
+MAX_DETECTIONS = 100  # that COCO's metric counts, of one class in one picture
+RIGHT, WRONG, NEITHER = 1, 0, -1
+RECALL_STEPS = {"voc07": 10, "coco": 100}  # voc12 takes the whole curve
 
 
 class Truth(NamedTuple):
@@ -46,24 +51,46 @@ class Scores(NamedTuple):
         return "\n".join([f"{'class':<{width}}AP ({self.metric}, IoU {iou})", *lines])
 
 
-def voc_scores(found: Found, truth: Truth, label_names: Sequence[str], metric: str) -> Scores:
-    matches = _best_matches(found, truth, len(label_names))
-    # A detection of a difficult box is neither right nor wrong.
-    counted = (matches < 0) | ~truth.difficult[matches]
-    n_objects = np.bincount(truth.labels[~truth.difficult], minlength=len(label_names)).tolist()
+class Evaluation(NamedTuple):
+    """A scored split. `found` is numbered as `truth` is."""
 
+    split: str
+    scores: Scores
+    found: Found
+    truth: Truth
+    label_names: Sequence[str]
+    files: Sequence[ImageFile]
+    stages: np.ndarray | None = None  # [M], which stage would have lost each object
+    saved_thresholds: Mapping[str, float] | None = None
+
+
+def voc_scores(found: Found, truth: Truth, label_names: Sequence[str], metric: str) -> Scores:
+    outcomes = judge(best_matches(found, truth, len(label_names)), found, truth)
+    n_objects = np.bincount(truth.labels[~truth.difficult], minlength=len(label_names)).tolist()
     ap = {}
     for label in np.flatnonzero(n_objects).tolist():
-        rows = np.flatnonzero(counted & (found.labels == label))
-        ranked = matches[rows[np.argsort(-found.scores[rows], kind="stable")]]
-        # The best detection of a box is right, and any later one is wrong.
-        hits, right = np.flatnonzero(ranked >= 0), np.zeros(len(rows), bool)
-        right[hits[np.unique(ranked[hits], return_index=True)[1]]] = True
-        ap[label_names[label]] = average_precision(right, n_objects[label], metric)
+        rows = ranked(found, (outcomes != NEITHER) & (found.labels == label))
+        ap[label_names[label]] = average_precision(
+            outcomes[rows] == RIGHT, n_objects[label], metric
+        )
     return Scores(float(np.mean(list(ap.values()))), metric, ap)
 
 
-def _best_matches(found: Found, truth: Truth, n_classes: int) -> np.ndarray:
+def ranked(found: Found, wanted: np.ndarray) -> np.ndarray:
+    """The rows at which `wanted` is true, from the best score down."""
+    rows = np.flatnonzero(wanted)
+    return rows[np.argsort(-found.scores[rows], kind="stable")]
+
+
+def judge(matches: np.ndarray, found: Found, truth: Truth) -> np.ndarray:
+    """The best detection of a box is RIGHT, any later one WRONG, and a difficult box's NEITHER."""
+    outcomes, hits = np.full(len(matches), WRONG, np.int8), ranked(found, matches >= 0)
+    outcomes[hits[np.unique(matches[hits], return_index=True)[1]]] = RIGHT
+    outcomes[hits[truth.difficult[matches[hits]]]] = NEITHER
+    return outcomes
+
+
+def best_matches(found: Found, truth: Truth, n_classes: int) -> np.ndarray:
     """For each detection, the true box of its picture and class that it overlaps most, or -1."""
     truth_keys = truth.pictures * n_classes + truth.labels
     order = np.lexsort((truth.crowd, truth_keys))
@@ -76,7 +103,7 @@ def _best_matches(found: Found, truth: Truth, n_classes: int) -> np.ndarray:
     for k in range((end - first).max(initial=0)):
         active = active[first[active] + k < end[active]]
         candidates = order[first[active] + k]
-        iou, inside = _overlaps(found.boxes[active], truth.boxes[candidates])
+        iou, inside = overlaps(found.boxes[active], truth.boxes[candidates])
         # A crowd takes any detection that lies in it, and that no single object takes.
         iou = np.where(truth.crowd[candidates], (inside >= MIN_IOU) * MIN_IOU, iou)
         better = (iou >= MIN_IOU) & (iou > best[active])
@@ -84,9 +111,10 @@ def _best_matches(found: Found, truth: Truth, n_classes: int) -> np.ndarray:
     return matches
 
 
-def _overlaps(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Row by row: the IoU, and the share of `a` that is inside `b`."""
-    (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = (x.T.astype(np.float64, "C") for x in (a, b))
+def overlaps(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The IoU, and the share of `a` that is inside `b`, of boxes that broadcast together."""
+    corners = (np.moveaxis(x, -1, 0).astype(np.float64, "C") for x in (a, b))
+    (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = corners
     width = (np.minimum(ax2, bx2) - np.maximum(ax1, bx1)).clip(0)
     shared = width * (np.minimum(ay2, by2) - np.maximum(ay1, by1)).clip(0)
     area_a, area_b = (ax2 - ax1).clip(0) * (ay2 - ay1).clip(0), (bx2 - bx1) * (by2 - by1)
@@ -95,11 +123,20 @@ def _overlaps(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def average_precision(right: np.ndarray, n_objects: int, metric: str) -> float:
     """`right` says which of a class's detections were, from the best score down."""
-    n_right = np.cumsum(right)
-    precision = n_right / np.arange(1, len(right) + 1)
-    best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
-    if metric == "voc12":
-        return float(best_from_here[right].sum() / n_objects)
-    # In whole numbers, so that a recall of exactly 0.3 reaches its step.
-    steps = np.searchsorted(10 * n_right, np.arange(11) * n_objects)
-    return float(np.append(best_from_here, 0)[steps].mean())
+    places = np.flatnonzero(right) + 1
+    return float(area_under(np.arange(len(places)) + 1, places, np.array(n_objects), metric))
+
+
+def area_under(
+    n_right: np.ndarray, n_seen: np.ndarray, n_objects: np.ndarray, metric: str
+) -> np.ndarray:
+    """AP, from the counts so far at each right detection, which are along the last axis."""
+    precision = n_right / n_seen.clip(1)
+    best_from_here = np.flip(np.maximum.accumulate(np.flip(precision, -1), -1), -1)
+    n_objects = n_objects[..., None].clip(1)
+    if steps := RECALL_STEPS.get(metric):
+        # In whole numbers, so that a recall of exactly 0.3 reaches its step.
+        reached = (steps * n_right // n_objects + 1) / (steps + 1)
+    else:
+        reached = n_right / n_objects
+    return (np.diff(reached, prepend=0) * best_from_here).sum(-1)

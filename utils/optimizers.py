@@ -9,6 +9,7 @@ from torch.optim import SGD, AdamW, Optimizer
 from config import Recipe
 
 MOMENTUM = 0.9
+SHARED_WARMUP = 0.02
 
 
 def make_optimizer(model: nn.Module, recipe: Recipe) -> Optimizer:
@@ -40,9 +41,15 @@ def make_optimizer(model: nn.Module, recipe: Recipe) -> Optimizer:
     return sgd
 
 
-def learning_rate(recipe: Recipe, step: int, total_steps: int) -> float:
-    """For the step that follows `step` finished ones."""
-    rise = min((step + 1) / max(recipe.warmup * total_steps, 1), 1)
+def learning_rate(recipe: Recipe, step: int, total_steps: int, processes: int = 1) -> float:
+    """For the step that follows `step` finished ones.
+
+    More processes take fewer steps, so each is longer: in proportion for SGD (Goyal et al. 2017),
+    and by the root for Adam. That needs a warm-up.
+    """
+    warmup = recipe.warmup or SHARED_WARMUP * (processes > 1)
+    rise = min((step + 1) / max(warmup * total_steps, 1), 1)
+    rise *= math.sqrt(processes) if recipe.use_adam else processes
     if recipe.schedule == "cosine":
         return recipe.lr * rise * (1 + math.cos(math.pi * step / total_steps)) / 2
     drops = sum(step >= round(share * total_steps) for share in recipe.lr_steps)
@@ -52,3 +59,14 @@ def learning_rate(recipe: Recipe, step: int, total_steps: int) -> float:
 def set_learning_rate(optimizer: Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
         group["lr"].fill_(lr * group["lr_factor"])
+
+
+def skip_unless_finite(optimizer: Optimizer) -> None:
+    """Make the next step do nothing if a gradient is not finite, without waiting for a GPU.
+
+    Each layer's bias sums all the gradient that passed through it, so the weights need no look.
+    """
+    grads = [p.grad for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
+    biases = [grad for grad in grads if grad.ndim == 1] or [grad.sum()[None] for grad in grads]
+    # Fused optimisers read this, which is how GradScaler makes them skip a step.
+    optimizer.found_inf = (~torch.cat(biases).isfinite().all()).float()  # type: ignore[attr-defined]

@@ -5,7 +5,6 @@ from itertools import pairwise
 import torch
 from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from model.ops import cpu
 from model.ops.convolution import Convolution3x3, dilated, suits_winograd

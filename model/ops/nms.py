@@ -6,7 +6,7 @@ import torch
 import torchvision
 from torch import Tensor
 
-from model.ops import cpu, cuda
+from model.ops import cpu, cuda, tracing
 from utils.boxes import take
 
 WORD = 64  # as in nms.cu
@@ -22,6 +22,8 @@ def batched_nms(
     Of equal scores the earlier one wins. Returns the survivors' indices, best first, and which of
     them are real, both `[groups, min(limit, N)]`.
     """
+    if torch.jit.is_tracing():
+        return tracing.nms(boxes, scores, threshold, limit)
     scores = scores.nan_to_num(nan=-math.inf, neginf=-math.inf)
     scores, order = scores.sort(descending=True, stable=True)
     ranked = take(boxes.float(), order)

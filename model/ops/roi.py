@@ -5,8 +5,9 @@ from typing import Any
 import torch
 import torchvision
 from torch import Tensor
+from torch.nn import functional as F
 
-from model.ops import cpu, cuda
+from model.ops import cpu, cuda, tracing
 
 THREADS = 128
 
@@ -18,6 +19,8 @@ def roi_pool(features: Tensor, rois: Tensor, size: int, scale: float) -> Tensor:
     """
     if cuda.has_kernels(features.device):
         return _KernelRoIPool.apply(features, rois, size, float(scale))
+    if torch.jit.is_tracing():
+        return tracing.RoIPool.apply(features, F.pad(rois[0], (1, 0)), size, scale)
     # torchvision wants one dtype for both, and 16 bits are too few for the coordinates.
     if cpu.has_kernels(wide := features.float()):
         pooled = _KernelRoIPool.apply(wide, rois, size, float(scale))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from model.ops import cuda
+from model.ops import cuda, tracing
 from utils.boxes import bbox_area
 
 # All three as in roi.cu.
@@ -25,6 +25,9 @@ def roi_align(
     `scale` is the first map's cells per pixel, and each later map has half as many. Without
     `aligned`, samples lie half a cell further on and a RoI is at least one cell large.
     """
+    if torch.jit.is_tracing():
+        levels = roi_levels(rois[0], scale, len(features))
+        return tracing.roi_align(features, rois[0], levels, size, scale, SAMPLES, aligned)
     # The kernel's gradient is summed in whatever order its threads come.
     if cuda.has_kernels(rois.device) and not torch.are_deterministic_algorithms_enabled():
         return _KernelRoIAlign.apply(rois.float().contiguous(), size, scale, aligned, *features)

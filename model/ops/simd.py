@@ -126,7 +126,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
         compiled.enable_caching()
 
     def launch(*arguments: Any) -> None:
-        numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+        numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
         compiled(*(a.detach().numpy() if isinstance(a, Tensor) else a for a in arguments))
 
     return launch
@@ -135,7 +135,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 def share_threads() -> bool:
     """Start numba on OpenMP, as PyTorch is. A pool of its own would fight PyTorch's for cores."""
     threads = torch.get_num_threads()
-    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
+    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
     numba.get_num_threads()  # starts it, which resets OpenMP's count
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)

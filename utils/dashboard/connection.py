@@ -1,7 +1,6 @@
 """Getting panes to a visdom server from a thread of their own, so that training never waits."""
 
 import logging
-import re
 import subprocess
 import sys
 import threading
@@ -42,7 +41,7 @@ class Connection:
 
     def __init__(self, env: str, port: int, folder: Path) -> None:
         logging.getLogger("visdom").setLevel(logging.CRITICAL)
-        self.env = re.sub(r"[^\w.-]+", "-", env).strip(".") or "run"
+        self.env = env
         self.port, self.folder = port, folder
         self.panes: dict[str, Pane] = {}
         self.sent: dict[str, Pane] = {}
@@ -56,6 +55,12 @@ class Connection:
     def show(self, name: str, pane: Pane) -> None:
         self.panes[name] = pane
         self.wake.set()
+
+    def wait_until_sent(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self.sent != self.panes and self.thread.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return self.sent == self.panes
 
     def close(self) -> None:
         self.closing = True
@@ -91,7 +96,7 @@ class Connection:
 
     def _find_server(self) -> bool:
         if found := self._answers() or (not self.closing and self._start_server()):
-            until = " (until training ends)" if self.server else ""
+            until = " (until this command ends)" if self.server else ""
             log.info(f"Dashboard{until}: http://{HOST}:{self.port}/env/{self.env}")
         elif not self.closing:
             log.warning(f"visdom does not start on port {self.port}; try another --port")

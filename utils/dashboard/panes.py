@@ -2,9 +2,10 @@
 
 import html
 import logging
+import re
 import sys
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,17 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from utils.messages import log
+from utils.run_folder import curve_points
 
 SIZE = {"width": 400, "height": 290}
 TEXT_STYLE = "font: 12px monospace; margin: 6px; white-space: pre-wrap"
 MAX_POINTS = 1000
 MAX_LOG_LINES = 200
+
+
+def env_name(text: str) -> str:
+    """visdom gives other characters meanings of their own."""
+    return re.sub(r"[^\w.-]+", "-", text).strip(".") or "run"
 
 
 class Dashboard(logging.Handler):
@@ -31,7 +38,7 @@ class Dashboard(logging.Handler):
         if enabled and find_spec("visdom"):
             from utils.dashboard.connection import Connection
 
-            self.connection = Connection(env, port, folder)
+            self.connection = Connection(env_name(env), port, folder)
         elif enabled:
             needs = "use Python 3.12 or newer and " if sys.version_info < (3, 12) else ""
             log.warning(f"No dashboard, as visdom is not installed: {needs}pip install visdom")
@@ -46,19 +53,31 @@ class Dashboard(logging.Handler):
             self.connection.close()
 
     def _show(self, title: str, kind: str, *values: Any, **options: Any) -> None:
+        self._show_later(title, kind, lambda: values, **options)
+
+    def _show_later(self, title: str, kind: str, values: Callable[[], Any], **options: Any) -> None:
         options = {"title": title, **SIZE, **options}
         if self.connection:
             self.connection.show(
-                title, lambda client: getattr(client, kind)(*values, win=title, opts=dict(options))
+                title,
+                lambda client: getattr(client, kind)(*values(), win=title, opts=dict(options)),
             )
 
     def plot(self, title: str, x: float, y: float, xlabel: str = "step") -> None:
         """Add a point to a curve."""
         points = self.curves[title]
         points.append((x, y))
-        # Thinned from the newest point back, so that that one is always shown.
-        xs, ys = np.array(points[:: -(len(points) // MAX_POINTS + 1)][::-1]).T
-        self._show(title, "line", ys, xs, xlabel=xlabel, markers=len(points) == 1)
+
+        def thinned() -> np.ndarray:
+            # From the newest point back, so that that one is always shown.
+            return np.array(points[:: -(len(points) // MAX_POINTS + 1)][::-1]).T[::-1]
+
+        self._show_later(title, "line", thinned, xlabel=xlabel, markers=len(points) == 1)
+
+    def record(self, line: Mapping[str, Any]) -> None:
+        """Plot a line of metrics.jsonl."""
+        for point in curve_points(line):
+            self.plot(*point)
 
     def picture(self, title: str, picture: Image.Image) -> None:
         # Twice the pane's size, for those who zoom in.

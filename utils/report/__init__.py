@@ -1,0 +1,1 @@
+"""report.html and comparison.html: what the detections got right, and why not more."""
