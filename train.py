@@ -5,7 +5,6 @@ Each command imports PyTorch itself, so that help and a mistyped flag answer at 
 
 import io
 import json
-import re
 import signal
 import sys
 import tempfile
@@ -35,14 +34,13 @@ from utils import signals
 from utils.allocator import tune_allocator
 from utils.flags import command, fill, run
 from utils.labels import match_names
-from utils.messages import UserError, first_line, log, show_messages
+from utils.messages import UserError, first_line, is_out_of_memory, log, show_messages
 from utils.run_folder import RunFolder, read_config
 
 if TYPE_CHECKING:
     from model.inference import Predictor
 
 INT8_CHECK_PICTURES = 100
-OUT_OF_MEMORY = re.compile("out of memory|allocate memory|bad_alloc")
 TRAIN_GROUPS: tuple[Any, ...] = (TrainOptions, Scoring, Recipe, ModelConfig, Hardware)
 
 
@@ -81,6 +79,8 @@ def _train(flags: dict[str, Any], stopped: Path | None, begin: Callable[[Any], P
     from utils.resuming import check_same, resumed_settings
     from utils.settings import fit_to_data, room_for_crowds, training_settings
 
+    if stopped and not stopped.exists():
+        raise UserError(f"{stopped}: every machine of the job must see this file")
     start = read_stopped_run(stopped) if stopped else starting_checkpoint(flags)
     state, inherited = (start.training, start.config) if start else (None, {})
     if state:
@@ -114,6 +114,8 @@ def _train(flags: dict[str, Any], stopped: Path | None, begin: Callable[[Any], P
     del start, sources
 
     path = begin(settings)
+    if (config.tile or trainer.model.feature_cache.applies) and not read_config(path):
+        raise UserError(f"{path}: every machine of the job must see this folder")
     env = options.env if options.out and options.env != TrainOptions.env else path.resolve().name
     shown = options.visdom and not ranks.rank()
     with Dashboard(env, options.port, path / "visdom", shown) as dashboard:
@@ -159,7 +161,10 @@ def eval(**flags: Any) -> None:
     if options.out:
         from utils.report.evaluation import write_report
 
-        write_results(found, names, split, Path(options.out))
+        given = Path(options.detections or "").resolve()
+        out = Path(options.out).resolve()
+        if not (options.detections and out in (given, given.parent)):  # never over the input
+            write_results(found, names, split, Path(options.out))
         report = write_report(Path(options.out), str(settings["source"]), result, settings)
         log.info(f"See the errors in {report}")
     print(json.dumps(result.scores.as_dict()) if options.json else result.scores.table())
@@ -326,11 +331,11 @@ def main() -> None:
         log.error(f"{file}: {first_line(error)}" if file else str(error))
         sys.exit(1)
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and not OUT_OF_MEMORY.search(str(error)):
+        if not is_out_of_memory(error):
             raise
         log.error(
             "out of memory; if a model was running, lower --batch-size (--accumulate makes up for "
-            "it), --min-size or --max-size"
+            "it), --min-size, --max-size or --num-workers"
         )
         sys.exit(1)
     except KeyboardInterrupt as stop:

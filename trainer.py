@@ -1,6 +1,7 @@
 """Training and evaluating a detector."""
 
 import json
+import math
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -39,7 +40,7 @@ from utils.preprocess import Picture, to_tensor
 from utils.report.errors import losing_stages
 from utils.report.evaluation import write_report
 from utils.resuming import UNSCORED, Progress, random_state, set_random_state
-from utils.run_folder import TILES_FILE, Journal, read_metrics
+from utils.run_folder import REPORT_FILES, TILES_FILE, Journal, read_metrics
 from utils.structures import BACKGROUND, Batch, LossReport
 from utils.thresholds import best_thresholds
 
@@ -54,6 +55,7 @@ class _Losses(nn.Module):
     def __init__(self, model: Detector) -> None:
         super().__init__()
         self.model = model
+        self.unused = nn.Parameter(model.loc_std.new_zeros(1))  # or it warns that it found none
 
     def forward(self, batch: Batch) -> LossReport:
         return self.model.losses(batch)
@@ -70,7 +72,9 @@ class FasterRCNNTrainer:
         self.dtype = pick_dtype(precision, self.device)
         self.losses: nn.Module = _Losses(model)
         if ranks.world_size() > 1:
-            self.losses = DistributedDataParallel(self.losses)
+            # Unless it looks for unused weights, it regroups the gradients after its first step.
+            # A resumed run would then add up three ranks' or more in another order.
+            self.losses = DistributedDataParallel(self.losses, find_unused_parameters=True)
         self.optimizer = make_optimizer(model, recipe)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         self.average = WeightAverage(model, recipe.average)
@@ -161,6 +165,8 @@ class TrainingRun:
         self._introduce(train)
 
         self.progress.concluded = False
+        for name in REPORT_FILES if self.writes else ():  # those of a run that is being extended
+            (self.folder / name).unlink(missing_ok=True)
         workers = pick_workers(self.options.num_workers, self.trainer.device)
         loading = run_loader(train, self.transform, self.recipe, self.trainer.device, workers)
         with self._feature_cache(len(train)), loading as self.loader:
@@ -315,12 +321,13 @@ class TrainingRun:
         values = result.scores.as_dict()
         if split == "val" and self.loss_pictures:
             batches = plain_batches(self.loss_pictures, self.model.config, self.recipe)
-            values["val_loss"] = mean_loss(self.model, batches, self.trainer.precision)
+            loss = mean_loss(self.model, batches, self.trainer.precision)
+            values |= {"val_loss": loss} if math.isfinite(loss) else {}  # JSON has no NaN
         self.dashboard.record(
             self.journal.record(epoch=epoch, step=self.progress.step, split=split, **values)
         )
-        loss = f", loss {values['val_loss']:.3f}" if split == "val" else ""
-        log.info(f"epoch {epoch}: {split} mAP {result.scores.map:.4f}{loss}")
+        also = f", loss {values['val_loss']:.3f}" if "val_loss" in values else ""
+        log.info(f"epoch {epoch}: {split} mAP {result.scores.map:.4f}{also}")
         return result
 
     def _conclude(self, result: Evaluation | None) -> None:

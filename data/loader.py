@@ -16,6 +16,7 @@ from data.index import Index
 from data.transforms import Transform
 from utils import ranks, signals
 from utils.images import ImageFile
+from utils.messages import FileError
 from utils.preprocess import to_tensor
 from utils.structures import IGNORE, Batch, Sample, make_batch
 
@@ -39,6 +40,12 @@ class Draw(NamedTuple):
 class TrainingSamples(Dataset):
     def __init__(self, transform: Transform) -> None:
         self.transform = transform
+
+    def __getitems__(self, draws: list[Draw]) -> list[Sample] | FileError:
+        try:
+            return [self[draw] for draw in draws]
+        except FileError as error:  # raised in a worker, it would reach the user inside a trace
+            return error
 
     def __getitem__(self, draw: Draw) -> Sample:
         examples = [
@@ -99,6 +106,10 @@ def training_transform(config: ModelConfig, recipe: Recipe) -> Transform:
     return Transform(config.min_size, config.max_size, config.resize, recipe.augment)
 
 
+def _collate(samples: list[Sample] | FileError, multiple: int) -> Batch | FileError:
+    return samples if isinstance(samples, FileError) else make_batch(samples, multiple)
+
+
 def training_loader(
     index: Index, transform: Transform, recipe: Recipe, device: torch.device, workers: int
 ) -> DataLoader:
@@ -106,7 +117,7 @@ def training_loader(
     return DataLoader(
         TrainingSamples(transform),
         batch_sampler=AspectBatches(index, recipe, transform),
-        collate_fn=partial(make_batch, multiple=GPU_CANVAS_MULTIPLE if on_gpu else 1),
+        collate_fn=partial(_collate, multiple=GPU_CANVAS_MULTIPLE if on_gpu else 1),
         num_workers=workers,
         persistent_workers=workers > 0,
         pin_memory=on_gpu,
@@ -131,7 +142,10 @@ def epoch_batches(loader: DataLoader, epoch: int, skip: int) -> Iterator[tuple[B
     sampler: AspectBatches = loader.batch_sampler  # type: ignore[assignment]
     sampler.epoch, sampler.skip = epoch, skip
     names = (sampler.index.images[rows[:, 0]].tolist() for rows in sampler.plan())
-    return zip(loader, names, strict=True)
+    for batch, own in zip(loader, names, strict=True):
+        if isinstance(batch, FileError):
+            raise batch
+        yield batch, own
 
 
 def plain_batches(index: Index, config: ModelConfig, recipe: Recipe) -> Iterator[tuple[int, Batch]]:

@@ -12,8 +12,7 @@ from model.losses import BOX_LOSSES
 from model.ssd import FIRST_STRIDES, SSD
 from model.ssd_vgg import ssd_vgg16
 from utils.messages import UserError
-
-LEAST_TILE = 64
+from utils.tiling import check_tile
 
 
 def build_model(
@@ -37,8 +36,7 @@ def check_config(config: ModelConfig) -> None:
     strides = list(config.strides)
     if config.box_loss not in BOX_LOSSES:
         raise UserError(f"--box-loss takes one of {', '.join(BOX_LOSSES)}, not {config.box_loss!r}")
-    if 0 < config.tile < LEAST_TILE:
-        raise UserError(f"--tile is a side in pixels, of at least {LEAST_TILE}, or 0 for none")
+    check_tile(config.tile)
     if strides != [2 ** (strides[0].bit_length() - 1 + i) for i in range(len(strides))]:
         raise UserError("--strides takes powers of two in a row, such as 8,16,32")
     if config.detector == "ssd":

@@ -219,3 +219,15 @@ def test_training_needs_no_more_than_a_bare_gpu_machine_has(tiny_data):
     )
     subprocess.run([sys.executable, "-c", code], check=True)
     assert load_model("run/best.pt").config.min_size == 48
+
+
+@needs_gpu
+@pytest.mark.parametrize("preset", ["demo", "fast"])
+def test_deterministic_runs_repeat(tiny_data, preset):
+    flags = {"data": str(tiny_data), "model": preset, "epoch": 2, "pretrained": False}
+    for out in "ab":  # in processes of their own, as the setting is for a whole one
+        call = f"train.train(**{flags}, out={out!r}, visdom=False, deterministic=True)"
+        program = f"import sys; sys.path.insert(0, {str(ROOT)!r}); import train; {call}"
+        subprocess.run([sys.executable, "-c", program], check=True)
+    weights = [load_model(f"{out}/last.pt").state_dict() for out in "ab"]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)

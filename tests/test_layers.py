@@ -115,3 +115,10 @@ def test_pooling(size, ceil_mode):
 def test_linear():
     x = torch.randn(5, 4096, requires_grad=True)
     assert_same_layer(nn.Linear(4096, 7), x, layers.TransposedLinear)
+
+
+@pytest.mark.parametrize("channels", [32, 128])
+def test_the_wrong_number_of_channels_is_an_error(channels):
+    layers.use_fast_layers(conv := nn.Conv2d(64, 64, 3, padding=1))
+    with pytest.raises(RuntimeError, match="channels"):
+        conv(torch.randn(1, channels, 20, 20))

@@ -136,8 +136,7 @@ def test_roi_pool_on_awkward_boxes_and_tied_features(device, dtype):
     assert_pools_like_torchvision(device, features, torch.tensor([rois]).float())
 
 
-def test_roi_pool_without_atomic_sums(device, request):
-    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+def test_roi_pool_without_atomic_sums(device):
     torch.use_deterministic_algorithms(True)
     rois = random_boxes(2, 9, width=400, largest=1)
     assert_pools_like_torchvision(device, torch.randn(2, 16, 13, 19), rois)

@@ -181,6 +181,11 @@ def scored(frcnn, tmp_path):
     return score
 
 
+def test_eval_never_rewrites_the_detections_that_it_reads(scored):
+    assert scored(".", 3)["map"] == pytest.approx(0.03)
+    assert not Path("detections.json").exists()
+
+
 def test_intervals_and_their_pairing(frcnn, scored):
     # Here the mAP is a share of 100 pictures, whose interval is 1.96 * 0.05 to either side.
     assert scored("a", 50)["interval"] == pytest.approx([0.402, 0.598], abs=0.015)

@@ -14,14 +14,14 @@ import torch
 from helpers import ROOT, eventually, voc_xml
 
 from model.storage import load_checkpoint
-from trainer import FasterRCNNTrainer
+from trainer import FasterRCNNTrainer, TrainingRun
 from utils.messages import UserError
 from utils.run_folder import RunFolder, read_metrics
 
 KILLS = int(os.environ.get("FRCNN_TEST_KILLS", 3))
 MODELS = {
     "adam": "--model=fast --max-size=96 --augment=flip,colour,mosaic --batch-size=1 --accumulate=4",
-    "sgd": "--model=demo --use-adam=False --min-size=64 --use-drop",
+    "sgd": "--model=demo --use-adam=False --min-size=64 --use-drop --deterministic",
     "cached": "--model=dino --backbone=vit_tiny_patch16_224 --min-size=48 --tile=300",
 }
 QUICK = "--model=demo --min-size=48 --epoch=2"
@@ -130,6 +130,15 @@ def test_a_full_disk_keeps_the_last_checkpoint(frcnn, tiny_data, monkeypatch):
     assert_same_end()
 
 
+def test_a_picture_that_goes_bad_in_a_worker_gets_one_line(frcnn, tiny_data, monkeypatch):
+    shutil.copytree(tiny_data, "data")
+    spoil = lambda *_: Path("data/JPEGImages/train_003.jpg").write_text("gone")  # noqa: E731
+    monkeypatch.setattr(TrainingRun, "_introduce", spoil)
+    code, _, err = frcnn(*words("data", f"{QUICK} --num-workers=1"))
+    assert (code, "Traceback" in err) == (1, False)
+    assert err.endswith("train_003.jpg: not a picture, or a damaged one\n")
+
+
 def test_what_may_not_change_is_named(frcnn, tiny_data, tmp_path, monkeypatch):
     for name in ("moved", "fewer", "boxes", "classes", "pixels"):
         shutil.copytree(tiny_data, name)
@@ -170,6 +179,10 @@ def test_which_folder_is_reopened(tmp_path):
 
     assert [run(None, "a", resume=True), run(None, "a")] == [("a", False), ("a-2", False)]
     assert [run(None, "a-3"), run(None, "a", resume=True)] == [("a-3", False), ("a-2", True)]
+    shutil.rmtree("checkpoints/a")
+    assert run(None, "a", resume=True) == ("a-2", True)
+    time.sleep(0.02)  # the clock of files is coarse
+    assert [run(None, "a"), run(None, "a", resume=True)] == [("a", False), ("a", True)]
     assert [run("b", "x", job="1"), run("b", "x", job="1")] == [("b", False), ("b", True)]
     with pytest.raises(UserError, match="continue it with --resume"):
         run("b", "x", job="2")

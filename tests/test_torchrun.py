@@ -35,8 +35,12 @@ train.main()
 """
 
 
-def torchrun(script, *words, restarts=0):
-    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--nproc-per-node=2"]
+def torchrun(script, *words, processes=2, restarts=0):
+    place = [
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+        f"--nproc-per-node={processes}",
+    ]
     command = [sys.executable, "-m", "torch.distributed.run", *place, f"--max-restarts={restarts}"]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
     options = {"env": environment, "capture_output": True, "text": True, "timeout": 240}
@@ -45,21 +49,21 @@ def torchrun(script, *words, restarts=0):
 
 def test_ranks_stay_in_step_and_a_restart_resumes(frcnn, tiny_data):
     Path("watched.py").write_text(WATCHED)
-    flags = "--model=demo --min-size=64 --pretrained=False --visdom=False --epoch=2 --save-every=0"
+    flags = "--model=demo --min-size=64 --pretrained=False --visdom=False --epoch=3 --save-every=0"
     words = ["train", f"--data={tiny_data}", *flags.split(), "--batch-size=1", "--accumulate=2"]
-    whole = torchrun("watched.py", *words, "--out=whole")
-    assert (whole.returncode, whole.stderr.count("2 processes")) == (0, 1), whole.stderr
-    assert torch.equal(torch.load("rank0.pt"), torch.load("rank1.pt"))
+    whole = torchrun("watched.py", *words, "--out=whole", processes=3)
+    assert (whole.returncode, whole.stderr.count("3 processes")) == (0, 1), whole.stderr
+    assert all(torch.equal(torch.load("rank0.pt"), torch.load(f"rank{n}.pt")) for n in (1, 2))
 
     Path("kill").touch()
-    broken = torchrun("watched.py", *words, "--out=run", restarts=1)
+    broken = torchrun("watched.py", *words, "--out=run", processes=3, restarts=1)
     assert broken.returncode == 0, broken.stderr
-    assert "Resuming from step 2" in broken.stderr
+    assert "Resuming from step 1" in broken.stderr
     weights = [load_checkpoint(f"{folder}/last.pt").weights for folder in ("whole", "run")]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
     first, second = ([{**x, "seconds": 0} for x in read_metrics(Path(f))] for f in ("whole", "run"))
     assert first == second
-    assert "processes were 2, and are 1" in frcnn("train", "--out=run", "--resume").err
+    assert "processes were 3, and are 1" in frcnn("train", "--out=run", "--resume").err
 
 
 def test_two_ranks_score_as_one_process_does(frcnn, trained_run):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from utils.files import atomic_write
-from utils.messages import UserError, first_line
+from utils.messages import UserError, first_line, is_out_of_memory
 
 FORMAT_VERSION = 1
 
@@ -63,9 +63,9 @@ def read_weights_file(path: str | Path, training: bool = False) -> Any:
             if isinstance(content, dict) and "training" in content and not training:
                 content["training"] = None
             return tree_map_only(Tensor, Tensor.clone, content)
-    except PermissionError:
-        raise
-    except Exception:  # unpickling arbitrary bytes can raise anything
+    except Exception as error:  # unpickling arbitrary bytes can raise anything
+        if isinstance(error, PermissionError) or is_out_of_memory(error):
+            raise
         return None
 
 

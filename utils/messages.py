@@ -1,6 +1,7 @@
 """What the program says to its user. All of it goes to stderr."""
 
 import logging
+import re
 import sys
 
 from tqdm import tqdm
@@ -18,6 +19,15 @@ class FileError(UserError):
     def __init__(self, file: object, cause: str) -> None:
         super().__init__(f"{file}: {cause}")
         self.file, self.cause = str(file), cause
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return FileError, (self.file, self.cause)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch says so in a RuntimeError, as it does of a worker that the system has killed."""
+    signs = "out of (shared )?memory|allocate (shared )?memory|bad_alloc|killed by signal: Killed"
+    return isinstance(error, MemoryError) or bool(re.search(signs, str(error)))
 
 
 def first_line(error: BaseException) -> str:

@@ -43,7 +43,9 @@ def resumed_settings(state: Mapping[str, Any], flags: Mapping[str, Any]) -> dict
     changed = sorted(name for name, value in flags.items() if value != before.get(name))
     if refused := [name for name in changed if name in FIXED]:
         had, has = (" ".join(show_flag(n, s[n]) for n in refused) for s in (before, flags))
-        raise UserError(f"cannot resume with {has}: the run has {had}")
+        raise UserError(
+            f"cannot resume with {has}: the run has {had}. A new run may --load-path its last.pt"
+        )
     if "epoch" in changed and flags["epoch"] <= (done := state["progress"]["epoch"]):
         raise UserError(f"cannot resume with --epoch={flags['epoch']}: the run has done {done}")
     for name in SCHEDULE.intersection(changed):

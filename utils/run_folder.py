@@ -1,7 +1,9 @@
 """The folder that a training run writes to."""
 
+import glob
 import itertools
 import json
+import re
 import sqlite3
 import time
 from collections.abc import Mapping
@@ -12,10 +14,8 @@ from typing import Any
 from utils.files import atomic_write, read_json, read_lines, safe_name
 from utils.messages import FileError, UserError, log
 
-RUN_FILES = (
-    *("config.json", "metrics.jsonl", "last.pt", "best.pt", "detections.jpg", "split.json"),
-    *("report.html", "report.json"),
-)
+REPORT_FILES = ("report.html", "report.json", "detections.jpg")
+RUN_FILES = ("config.json", "metrics.jsonl", "last.pt", "best.pt", "split.json", *REPORT_FILES)
 TILES_FILE = ".tiles"
 
 
@@ -54,10 +54,15 @@ def _numbered(env: str, number: int) -> Path:
     return Path("checkpoints", safe_name(env) + (f"-{number}" if number > 1 else ""))
 
 
-def _latest(env: str) -> Path:
-    runs = itertools.takewhile(Path.exists, (_numbered(env, n) for n in itertools.count(1)))
-    own = [path for path in runs if read_config(path).get("env") == env]
-    return own[-1] if own else _numbered(env, 1)
+def _latest(env: str, job: str | None) -> Path:
+    """The job's own run of that name, or else the one that was last started."""
+    first, ranked = _numbered(env, 1), []
+    for path in first.parent.glob(f"{glob.escape(first.name)}*"):
+        config = read_config(path)
+        if config.get("env") == env and re.fullmatch(r"(-\d+)?", path.name[len(first.name) :]):
+            started = (path / "config.json").stat().st_mtime_ns
+            ranked.append((bool(job) and config["job"] == job, started, path))
+    return max(ranked)[2] if ranked else first
 
 
 class RunFolder:
@@ -71,7 +76,7 @@ class RunFolder:
         self.out, self.env, self.job = out, env, job
         self.lock: sqlite3.Connection | None = None
         self.begun = False
-        self.path = Path(out) if out else _latest(env)
+        self.path = Path(out) if out else _latest(env, job)
         if out and self.path.exists() and not self.path.is_dir():
             raise UserError(f"--out={out} is a file, not a folder")
         config = read_config(self.path)

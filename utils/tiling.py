@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from utils.messages import UserError
+
+LEAST_SIDE = 64
 OVERLAP = 0.25  # these three are shares of a tile's side
 EDGE = 0.02  # a box this near a seam may have been cut by it
 SURELY_WHOLE = 0.15  # a box this small is whole in some tile, and clear of its edges
@@ -33,6 +36,11 @@ class Tile(NamedTuple):
         # A neighbour sees this strip with more around it.
         marginal = (centres - window) * inwards < OVERLAP / 4 * self.side
         return ~((cut | marginal) & self.seams).any(1) & ~self.too_small(boxes)
+
+
+def check_tile(side: int) -> None:
+    if 0 < side < LEAST_SIDE:
+        raise UserError(f"--tile is a side in pixels, of at least {LEAST_SIDE}, or 0 for none")
 
 
 def _spans(length: int, side: int) -> list[tuple[int, int]]:

@@ -14,6 +14,7 @@ from model.inference import Predictor, Sighting
 from utils.flags import dashed
 from utils.messages import FileError, UserError
 from utils.structures import Detections
+from utils.tiling import check_tile
 
 FORMAT_VERSION = 1
 LEAST_SCORE = 0.01
@@ -55,6 +56,7 @@ def load_onnx(path: str | Path, **changes: Any) -> OnnxDetector:
     """Of its settings, only `tile` lies outside the graph, and can be changed."""
     if fixed := sorted(changes.keys() - {"tile"}):
         raise UserError(f"an ONNX file's {dashed(fixed[0])} is fixed; give that flag to export")
+    check_tile(changes.get("tile", 0))
     content = Path(path).read_bytes()
     try:
         session = open_session(content)

@@ -24,7 +24,8 @@ def suits_winograd(x: Tensor) -> bool:
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
-    if not suits_winograd(x):
+    # The kernels check no bounds, so a mismatch is left for PyTorch to name.
+    if not (suits_winograd(x) and (weight.shape[1], weight.dtype) == (x.shape[1], x.dtype)):
         y = F.conv2d(x, weight, bias, padding=1)
         return y.relu_() if relu else y
     from model.ops.winograd import convolve

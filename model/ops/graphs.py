@@ -49,7 +49,9 @@ def _fingerprint(model: nn.Module) -> list[object] | None:
         if any(getattr(layer, name) for name in HOOKS):
             return None
         facts.append(type(layer))
-        public = (value for name, value in vars(layer).items() if name[0] != "_")
+        public = (
+            value for name, value in vars(layer).items() if name[0] != "_" and name != "thresholds"
+        )
         for value in (*public, *layer._parameters.values(), *layer._buffers.values()):
             if isinstance(value, Tensor):
                 facts.append((value.data_ptr(), value.requires_grad))
