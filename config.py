@@ -74,6 +74,9 @@ class ModelConfig:
     detections: int = flag(300, "most detections per picture", least=1)
     nms_thresh: float = flag(0.3, "IoU above which a class's detections merge", least=0, most=1)
     soft_nms: bool = flag(False, "lower the scores of overlapping detections, and keep them")
+    box_voting: float = flag(
+        0.0, "average each box with those that overlap it so much", least=0, most=1
+    )
     flip_test: bool = flag(False, "also detect in the mirrored picture")
 
 
@@ -157,6 +160,7 @@ class Inference:
     tile: int | None = flag(None, "side of the tiles, if not the checkpoint's; 0 for none", least=0)
     nms_thresh: float | None = flag(None, "IoU above which detections merge", least=0, most=1)
     soft_nms: bool | None = flag(None, "lower the scores of overlapping detections, and keep them")
+    box_voting: float | None = flag(None, "IoU from which boxes vote; 0 for none", least=0, most=1)
     flip_test: bool | None = flag(None, "also detect in the mirrored picture")
 
 
@@ -307,11 +311,19 @@ PRESETS: dict[str, dict[str, Any]] = {
         "backbone": "vit_small_patch14_dinov2.lvd142m",
         "frozen_stride": 16,
         "pyramid_width": 192,
-        "pyramid_blocks": 2,
+        "pyramid_blocks": 3,
+        "strides": (8, 16),
         "min_size": 448,
         "max_size": 448,
-        "anchor_sizes": (40, 80, 160, 320),
-        "rois": 64,
+        "anchor_sizes": (24, 48, 80, 128, 208, 336),
+        "train_candidates": 800,
+        "test_proposals": 300,
+        "rois": 80,
+        "positive_rois": 0.33,
+        "roi_size": 6,
+        "nms_thresh": 0.4,
+        "box_voting": 0.6,
+        "flip_test": True,
         "head_width": 512,
         "epoch": 8,
         "eval_every": 8,

@@ -262,7 +262,8 @@ class TrainingRun:
         if not views or self.recipe.epoch == 1:
             return nullcontext()
         count = pictures * min(views, self.recipe.epoch)
-        count += sum(len(index.head(self.scoring.test_num)) for index in self.data[1:3] if index)
+        held_out = sum(len(index.head(self.scoring.test_num)) for index in self.data[1:3] if index)
+        count += held_out * (1 + self.model.config.flip_test)
         return cache.kept_in(self.folder, count)
 
     def _introduce(self, pictures: Index) -> None:

@@ -23,6 +23,11 @@ class FeaturePyramid(nn.Module):
         self.path = tuple(deepest >> i for i in range(max(deepest // wanted[0], 1).bit_length()))
 
         self.lateral = nn.ModuleList(nn.Conv2d(count, width, 1) for count in backbone.channels)
+        # A frozen backbone cannot learn where objects end, so these layers do it for all the maps.
+        blocks = range(config.pyramid_blocks)
+        self.blocks = nn.Sequential(
+            *(ConvNeXtBlock(width, mlp_ratio=2, ls_init_value=0.5) for _ in blocks)
+        )
         # A plain transformer has no finer map to add, so the upsampling itself has to be learnt.
         self.upsample = nn.ModuleDict(
             {
@@ -32,7 +37,7 @@ class FeaturePyramid(nn.Module):
             }
         )
         outputs = [s for s in self.path if s in wanted] or [deepest]
-        self.output = nn.ModuleDict({str(s): _output_layers(config) for s in outputs})
+        self.output = nn.ModuleDict({str(s): _output_layer(config) for s in outputs})
         for layer in (*self.lateral, *self.output.values()):
             if isinstance(layer, nn.Conv2d):
                 nn.init.kaiming_uniform_(layer.weight, a=1)
@@ -49,6 +54,8 @@ class FeaturePyramid(nn.Module):
             elif merged is not None:
                 parts.append(self.upsample[str(stride)](merged))
             merged = sum(parts[1:], parts[0])
+            if stride == self.path[0]:
+                merged = self.blocks(merged)
             if str(stride) in self.output:
                 levels[stride] = self.output[str(stride)](merged)
 
@@ -57,11 +64,6 @@ class FeaturePyramid(nn.Module):
         return [levels[stride] for stride in self.wanted]
 
 
-def _output_layers(config: ModelConfig) -> nn.Module:
-    """A frozen backbone cannot learn where objects end, so it needs more here than one filter."""
-    width, count = config.pyramid_width, config.pyramid_blocks
-    if not count:
-        return nn.Conv2d(width, width, 3, padding=1)
-    return nn.Sequential(
-        *(ConvNeXtBlock(width, mlp_ratio=2, ls_init_value=0.5) for _ in range(count))
-    )
+def _output_layer(config: ModelConfig) -> nn.Module:
+    width = config.pyramid_width
+    return nn.Identity() if config.pyramid_blocks else nn.Conv2d(width, width, 3, padding=1)

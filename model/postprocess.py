@@ -27,14 +27,17 @@ def select_detections(
         boxes = boxes.gather(2, best[..., None].expand(-1, -1, -1, 4))
     boxes = clip_bbox(boxes.flatten(1, 2), sizes).view(boxes.shape)
     has_area = centre_and_extent(boxes)[1].amin(-1) > 0
-    scores = scores.where((scores > score_thresh) & has_area, -math.inf)
+    probs = scores.where(has_area, 0)
+    scores = scores.where(probs > score_thresh, -math.inf)
 
     nms_thresh = config.nms_thresh
     if config.soft_nms:
         scores, nms_thresh = soften(boxes, scores, config.detections), 1.0
         scores = scores.where(scores > score_thresh, -math.inf)
-    boxes, scores, labels = best_survivors(boxes, scores, nms_thresh, config.detections)
-    return Detections(boxes, labels, scores)
+    kept, scores, labels = best_survivors(boxes, scores, nms_thresh, config.detections)
+    if config.box_voting:
+        kept = vote(kept, take(boxes, labels), take(probs, labels), config.box_voting)
+    return Detections(kept, labels, scores)
 
 
 def best_survivors(
@@ -67,3 +70,13 @@ def soften(boxes: Tensor, scores: Tensor, rounds: int) -> Tensor:
             places != best, -math.inf
         )
     return settled
+
+
+def vote(kept: Tensor, voters: Tensor, probs: Tensor, least_iou: float) -> Tensor:
+    """Box voting (Gidaris and Komodakis 2015): the mean of the boxes near each, by their scores.
+
+    Each of `[B, D, 4]` has its own class's candidates, `[B, D, R, 4]` and `[B, D, R]`.
+    """
+    weights = probs.where(bbox_iou(kept[:, :, None], voters)[:, :, 0] >= least_iou, 0)[..., None]
+    total = weights.sum(2)
+    return ((weights * voters).sum(2) / total).where(total > 0, kept)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,14 @@ def signal_in_every(monkeypatch, count, number=signal.SIGINT):
     monkeypatch.setattr(FasterRCNNTrainer, "train_step", interrupted)
 
 
+def changed_at(path):
+    return path.exists() and path.stat().st_mtime_ns
+
+
+def has_changed(path, before):
+    return changed_at(path) != before
+
+
 def group_is_gone(process):
     states = subprocess.run(["ps", "-A", "-o", "pgid=,stat="], capture_output=True, text=True)
     rows = map(str.split, states.stdout.splitlines())
@@ -82,16 +91,17 @@ def test_ctrl_c_and_resume_with_any_number_of_workers(frcnn, tiny_data, monkeypa
 
 
 def test_kills_at_random_moments(frcnn, tiny_data):
-    flags, rng = f"--model=demo --min-size=64 --average=0.2 --epoch={KILLS + 2}", random.Random(0)
+    flags, rng = f"--model=demo --min-size=64 --average=0.2 --epoch={2 * KILLS}", random.Random(0)
     assert frcnn(*words(tiny_data, flags, "whole")).code == 0
-    config = Path("run/config.json")
     for kill in range(KILLS):
-        before = config.exists() and config.stat().st_mtime_ns
+        # The first is killed as it starts, and the others some time after they have saved.
         more = f"{flags} --resume --save-every=0 --num-workers={kill % 3}"
+        sign = Path("run/last.pt" if kill else "run/config.json")
         with start(*words(tiny_data, more)) as process:
-            eventually(lambda: config.exists() and config.stat().st_mtime_ns != before)  # noqa: B023
-            time.sleep(rng.uniform(0, 1.2))
+            eventually(partial(has_changed, sign, changed_at(sign)))
+            time.sleep(rng.uniform(0, 0.3))
             process.kill()
+        assert process.returncode == -signal.SIGKILL
         if Path("run/last.pt").exists():
             assert load_checkpoint("run/last.pt").weights
     assert frcnn("train", "--out=run", "--resume").code == 0  # while dead runs' workers may linger

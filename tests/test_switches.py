@@ -64,6 +64,16 @@ def test_soft_nms_agrees_with_the_papers_loop():
     assert found.scores[found.scores.isfinite()].tolist() == pytest.approx(expected, abs=1e-5)
 
 
+def test_box_voting_by_hand():
+    boxes = torch.tensor([[0.0, 0, 10, 10], [2, 0, 12, 10], [5, 0, 15, 10], [1, 0, 11, 10]])
+    probs = torch.tensor([[0.6, 0], [0.2, 0], [0.3, 0], [0, 0.9]])
+    config, sizes = ModelConfig(box_voting=0.6), torch.tensor([[99.0, 99]])
+    # The second votes though it is under the threshold. The third is too far, the last no peer.
+    found = select_detections(boxes[None, :, None], probs[None], sizes, 0.25, config)
+    expected = torch.tensor([[1, 0, 11, 10], [0.5, 0, 10.5, 10]])
+    torch.testing.assert_close(found.boxes[found.scores.isfinite()], expected)
+
+
 def test_with_the_flip_test_a_mirrored_picture_gives_mirrored_detections():
     model, sample = small_model(flip_test=True).eval(), random_sample(96, 120)
     mirrored = sample._replace(image=sample.image.flip(2))

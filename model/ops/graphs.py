@@ -34,7 +34,7 @@ def _wanted(model: Any) -> bool:
     config = model.config
     tried = config.detector == "faster_rcnn" and config.roi_pooling == "max"
     tried &= config.backbone.partition(".")[0] in ("vgg16", "resnet18")
-    tried &= not (config.pyramid_width or config.soft_nms or config.flip_test)
+    tried &= not (config.pyramid_width or config.soft_nms or config.flip_test or config.box_voting)
     tried &= not torch.are_deterministic_algorithms_enabled()
     return os.environ.get("FRCNN_CUDA_GRAPHS", str(int(tried))) != "0"
 
