@@ -1,20 +1,24 @@
 """Random changes to a training picture and its boxes. All draw from PyTorch's generator."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
-from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from utils.boxes import bbox_area, flip_bbox, resize_bbox
+from utils.boxes import bbox_area, bbox_iou, centre_and_extent, flip_bbox, resize_bbox
 from utils.preprocess import IMAGENET_MEAN, resize, to_tensor
 from utils.sizing import Sizing
 
 GREY = [round(255 * value) for value in IMAGENET_MEAN]
 LEAST_VISIBLE = 0.5  # a box of which a crop leaves less is dropped
 SCALES = (0.67, 0.83, 1.0, 1.17, 1.33)  # few, as a GPU records its work for each canvas size
+CROP_OVERLAPS, CROP_TRIALS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, None), 40  # None keeps it whole
+LUMA = (0.299, 0.587, 0.114)
 JITTER = (0.5, 2.0)
 
 
@@ -43,10 +47,11 @@ class View(NamedTuple):
 
     def window(self, top: int, left: int, height: int, width: int) -> "View":
         """That part of the picture. What lies beyond its edges is grey."""
-        pixels = torch.tensor(GREY, dtype=torch.uint8).repeat(height, width, 1).permute(2, 0, 1)
+        grey = np.tile(np.array(GREY * width, np.uint8), height).reshape(height, width, 3)
         part = self.image[
             :, max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)
         ]
+        pixels = torch.from_numpy(grey).permute(2, 0, 1)
         pixels[:, max(-top, 0) :, max(-left, 0) :][:, : part.shape[1], : part.shape[2]] = part
 
         moved = self.boxes - torch.tensor([left, top] * 2)
@@ -82,6 +87,24 @@ def mosaic(view: View) -> View:
     return View(image, torch.cat(boxes), torch.cat(labels), view.sizing)
 
 
+def _overlapping_window(objects: Tensor, height: int, width: int) -> list[int]:
+    """Top, left, height and width, as `v2.RandomIoUCrop` draws them, with its trials at once."""
+    size = torch.tensor([width, height])
+    while len(objects) and min(height, width) > 4:
+        least = CROP_OVERLAPS[int(torch.randint(len(CROP_OVERLAPS), ()))]
+        if least is None:
+            break
+        extents = (size * torch.empty(CROP_TRIALS, 2).uniform_(0.3, 1)).floor()
+        corners = ((size - extents) * torch.rand(CROP_TRIALS, 2)).floor()
+        windows, centres = torch.cat([corners, corners + extents], 1), centre_and_extent(objects)[0]
+        holds = ((windows[:, None, :2] < centres) & (centres < windows[:, None, 2:])).all(2)
+        fits = (holds & (bbox_iou(windows, objects) >= least)).any(1)
+        fits &= extents.amax(1) <= 2 * extents.amin(1)
+        if fits.any():
+            return torch.cat([corners.flip(1), extents.flip(1)], 1)[fits][0].int().tolist()
+    return [0, 0, height, width]
+
+
 def crop(view: View) -> View:
     """SSD's zoom-out, half of the time, then its crop that overlaps some object enough."""
     top = left = 0
@@ -93,11 +116,8 @@ def crop(view: View) -> View:
 
     # Only the choice is made on the large canvas; no pixels are laid out on it.
     objects = view.boxes[view.labels >= 0] + torch.tensor([left, top] * 2)
-    choice = {"top": 0, "left": 0, "height": height, "width": width}
-    if len(objects) and min(height, width) > 4:
-        boxes = tv_tensors.BoundingBoxes(objects, format="XYXY", canvas_size=(height, width))
-        choice |= v2.RandomIoUCrop().make_params([boxes])
-    window = (choice["top"] - top, choice["left"] - left, choice["height"], choice["width"])
+    y, x, rows, columns = _overlapping_window(objects, height, width)
+    window = (y - top, x - left, rows, columns)
 
     # Shrinking first keeps a zoomed-out window of a large picture small.
     shrink = min(max(view.sizing.shape(window[2:])) / min(window[2:]), 1)
@@ -118,13 +138,25 @@ def multi_scale(view: View) -> View:
 
 
 def colour(view: View) -> View:
-    """SSD's brightness, contrast, saturation and hue, without its swapping of channels."""
+    """SSD's brightness, contrast, saturation and hue, without its swapping of channels.
+
+    They are one matrix here, which is quick, and does not depend on the number of threads.
+    """
     view = view.resized()
-    distort = v2.RandomPhotometricDistort()
-    choice = distort.make_params([view.image]) | {"channel_permutation": None}
-    # On a tensor, the result would depend on the number of threads, and so on --num-workers.
-    picture = distort.transform(v2.functional.to_pil_image(view.image), choice)
-    return view._replace(image=to_tensor(picture))
+    pixels = np.ascontiguousarray(view.image.permute(1, 2, 0))
+    choice = v2.RandomPhotometricDistort().make_params([view.image])
+    brightness, contrast, saturation = (
+        choice[f"{name}_factor"] or 1 for name in ("brightness", "contrast", "saturation")
+    )
+    # A turn of the hue is one about the grey axis.
+    turn, same, grey = 2 * math.pi * (choice["hue_factor"] or 0), np.eye(3), np.full((3, 3), 1 / 3)
+    hue = grey + math.cos(turn) * (same - grey) + math.sin(turn) * np.cross(same, [3**-0.5] * 3)
+    matrix = brightness * contrast * hue @ (saturation * same + (1 - saturation) * np.array(LUMA))
+    shift = brightness * (1 - contrast) * (pixels[::8, ::8].mean((0, 1)) @ LUMA)
+    rows = np.column_stack([matrix, [shift] * 3])
+    return view._replace(
+        image=to_tensor(np.array(Image.fromarray(pixels).convert("RGB", tuple(rows.flat))))
+    )
 
 
 def _mirror(view: View, x_flip: bool, y_flip: bool) -> View:

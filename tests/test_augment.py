@@ -1,11 +1,18 @@
+from collections import defaultdict
+
+import numpy as np
 import pytest
+import skimage.data
 import torch
 from helpers import read_split
+from torchvision import tv_tensors
+from torchvision.transforms import v2
 
 from config import Recipe
 from data import Transform
-from data.augment import AUGMENTATIONS, View
+from data.augment import AUGMENTATIONS, View, _overlapping_window
 from data.loader import training_loader
+from utils.preprocess import to_tensor
 from utils.sizing import Sizing
 from utils.structures import IGNORE
 
@@ -84,3 +91,31 @@ def test_batches_depend_on_the_seed_alone(tiny_data):
     state = torch.get_rng_state()
     assert batches(0, seed=1) == batches(2, seed=1) != batches(0, seed=2)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("name", "factor"),
+    [("brightness", 1.12), ("contrast", 0.6), ("saturation", 1.4), ("hue", 0.05)],
+)
+def test_colour_follows_torchvision(monkeypatch, name, factor):
+    image = to_tensor(skimage.data.chelsea())
+    choice = defaultdict(lambda: None, {f"{name}_factor": factor})
+    monkeypatch.setattr(v2.RandomPhotometricDistort, "make_params", lambda *_: choice)
+    found = Transform(300, 451, augment="colour")((image, torch.zeros(0, 4), torch.zeros(0))).image
+    three = (found, getattr(v2.functional, f"adjust_{name}")(image, factor), image)
+    if name == "hue":  # ours keeps a pixel's mean, and torchvision's its largest value
+        three = [
+            to_tensor(np.array(v2.functional.to_pil_image(x).convert("HSV")))[0] for x in three
+        ]
+    found, expected, image = (x.float() for x in three)
+    assert (found - expected).abs().median() <= (image - expected).abs().median() / 5
+
+
+def test_crops_are_drawn_as_torchvisions_are():
+    objects = torch.tensor([[20.0, 30, 120, 150], [200, 10, 230, 50]])
+    boxes = tv_tensors.BoundingBoxes(objects, format="XYXY", canvas_size=(200, 300))
+    whole = {"top": 0, "left": 0, "height": 200, "width": 300}
+    theirs = [whole | v2.RandomIoUCrop().make_params([boxes]) for _ in range(300)]
+    theirs = torch.tensor([[choice[key] for key in whole] for choice in theirs]).float()
+    ours = torch.tensor([_overlapping_window(objects, 200, 300) for _ in range(1000)]).float()
+    assert ((ours.mean(0) - theirs.mean(0)).abs() < 0.2 * theirs.std(0)).all()

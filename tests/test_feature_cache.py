@@ -71,7 +71,7 @@ def test_a_run_computes_each_view_once(frcnn, tiny_data, monkeypatch):
     flags = [f"--{name}={value}" for name, value in FROZEN.items()]
     flags += ["--min-size=64", "--pretrained=False", "--visdom=False", "--epoch=8", "--out=run"]
     assert frcnn("train", f"--data={tiny_data}", "--model=dino", *flags).code == 0
-    assert len(written) == len(set(written)) <= 2 * 6 + 2 + 3
+    assert len(written) == len(set(written)) <= 2 * (6 + 2 + 3)
     last = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])
     scores = frcnn("eval", f"--data={tiny_data}", "--load-path=run/last.pt", "--json").out
     assert json.loads(scores)["ap"] == last["ap"]

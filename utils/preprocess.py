@@ -58,7 +58,8 @@ def _to_uint8(pixels: Tensor) -> Tensor:
 def resize(image: Tensor, shape: Sequence[int]) -> Tensor:
     if tuple(shape) == image.shape[1:]:
         return image
-    pixels = image[None].contiguous(memory_format=torch.channels_last)
+    # With any other stride along the batch, the result would come back in planes, and later.
+    pixels = image.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)
     return F.interpolate(pixels, tuple(shape), mode="bilinear", antialias=True)[0]
 
 

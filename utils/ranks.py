@@ -17,6 +17,7 @@ from utils.messages import UserError, first_line, log
 
 Value = TypeVar("Value")
 
+START_SECONDS = 1800
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Timed out waiting")
 
 
@@ -46,7 +47,7 @@ def _fresh_name(store: distributed.Store, own: int, world: int) -> str:
         agreed = store.get(f"frcnn/answer/{name}").decode()
         store.add(agreed, 1)
         return agreed
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + START_SECONDS
     while store.add(name, 0) < world - 1:
         if time.monotonic() > deadline:
             raise UserError("the job's other processes did not start")

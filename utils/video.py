@@ -43,10 +43,18 @@ def read_frames(path: str) -> Iterator[Frame]:
         ):
             stream = video.streams.video[0] if video.streams.video else None
             for number, frame in enumerate(video.decode(stream) if stream else ()):
-                rate = Fraction((stream and (stream.guessed_rate or stream.average_rate)) or 25)
+                guess = stream and (stream.guessed_rate or stream.average_rate)
+                rate, stated = (
+                    Fraction(guess.numerator, guess.denominator) if guess else Fraction(25),
+                    frame.time,
+                )
                 # Some files give no times, or give them out of order.
-                in_order = frame.time is not None and frame.time > seconds + CLOCK
-                seconds = max(frame.time if in_order else seconds + 1 / rate, 0.0)
+                seconds = max(
+                    stated
+                    if stated is not None and stated > seconds + CLOCK
+                    else seconds + 1 / rate,
+                    0.0,
+                )
                 pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
                 yield Frame(np.ascontiguousarray(pixels), number, seconds, rate)
     except (av.FFmpegError, OSError) as error:

@@ -67,6 +67,7 @@ def quantize(model: onnx.ModelProto, files: Sequence[ImageFile], tile: int) -> o
                 nodes_to_quantize=_heavy_layers(model.graph),
                 activation_type=QuantType.QUInt8,
                 per_channel=True,
+                extra_options={"CalibMovingAverage": True},  # one picture's outlier sets no range
                 reduce_range=True,  # 7-bit weights, or CPUs without VNNI would saturate
             )
         finally:
