@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from model.storage import save_model
 from utils import ranks, signals
 from utils.averaging import WeightAverage
 from utils.dashboard.panes import Dashboard
+from utils.dashboard.step import show_step
 from utils.drawing import contact_sheet, draw_boxes
 from utils.flags import fill
 from utils.hardware import autocast, pick_device, pick_dtype, pick_workers
@@ -41,7 +43,7 @@ from utils.report.errors import losing_stages
 from utils.report.evaluation import write_report
 from utils.resuming import UNSCORED, Progress, random_state, set_random_state
 from utils.run_folder import REPORT_FILES, TILES_FILE, Journal, read_metrics
-from utils.structures import BACKGROUND, Batch, LossReport
+from utils.structures import Batch, LossReport
 from utils.thresholds import best_thresholds
 
 SHEET_PICTURES = 6
@@ -184,14 +186,11 @@ class TrainingRun:
         progress, group, batches = self.progress, self.recipe.accumulate, len(self.loader)
         steps = -(-batches // group)
         done = min((progress.step - (epoch - 1) * steps) * group, batches)
-        bar = ProgressBar(f"epoch {epoch}/{self.recipe.epoch}", pictures, done / batches)
-        with bar:
-            for place, (batch, names) in enumerate(
-                epoch_batches(self.loader, epoch - 1, done), done
-            ):
-                lr = learning_rate(
-                    self.recipe, progress.step, self.recipe.epoch * steps, ranks.world_size()
-                )
+        schedule = partial(learning_rate, self.recipe, total_steps=self.recipe.epoch * steps)
+        remaining = enumerate(epoch_batches(self.loader, epoch - 1, done), done)
+        with ProgressBar(f"epoch {epoch}/{self.recipe.epoch}", pictures, done / batches) as bar:
+            for place, (batch, names) in remaining:
+                lr = schedule(progress.step, processes=ranks.world_size())
                 set_learning_rate(self.trainer.optimizer, lr)
                 first = place // group * group
                 size = min(group, batches - first)
@@ -202,14 +201,12 @@ class TrainingRun:
                     continue
 
                 progress.step += 1
-                if progress.step % self.options.plot_every == 0 or progress.step in (
-                    1,
-                    epoch * steps,
-                ):
+                last = progress.step == epoch * steps
+                if last or progress.step == 1 or progress.step % self.options.plot_every == 0:
                     self._log_step(epoch, lr, batch)
                 overdue = time.monotonic() - self.saved_at >= 60 * self.options.save_every
                 stop, overdue = ranks.on_any(bool(stops), overdue)
-                if stop or overdue or progress.step == epoch * steps:
+                if stop or overdue or last:
                     self._save()
                 if stop:
                     log.info(f"Saved step {progress.step}; go on with --resume --out={self.folder}")
@@ -291,31 +288,19 @@ class TrainingRun:
             )
 
     def _log_step(self, epoch: int, lr: float, batch: Batch) -> None:
-        each, confusion, self.meter = (
-            ranks.gather(self.meter.means()),
-            self.meter.confusion,
-            StepMeter(),
-        )
+        meter, self.meter = self.meter, StepMeter()
+        each = ranks.gather(meter.means())
         losses = {name: sum(own[name] for own in each) / len(each) for name in each[0]}
-        self.dashboard.record(
-            self.journal.record(epoch=epoch, step=self.progress.step, **losses, lr=lr)
-        )
-        if not self.dashboard.connection:
-            return
-
-        names = self.model.label_names
-        height, width = batch.sizes[0].int().tolist()
-        image, real = batch.images[0, :, :height, :width], batch.labels[0] > BACKGROUND
-        truth = draw_boxes(image, names, batch.boxes[0, real], batch.labels[0, real] - 1)
-        self.dashboard.picture("ground truth", truth)
-        found = self.model.look(image, DEFAULT_THRESHOLD, self.trainer.precision).detections
-        self.dashboard.picture("prediction", draw_boxes(image, names, *found))
-        self.dashboard.text("classes", names)
-        for stage, counts in confusion.items():
-            classes = names if len(counts) == len(names) + 1 else ["object"]
-            self.dashboard.confusion(
-                f"{stage} confusion", counts.cpu().numpy(), ["(background)", *classes]
+        self._record(epoch, **losses, lr=lr)
+        if self.dashboard.connection:
+            look = partial(
+                self.model.look, score_thresh=DEFAULT_THRESHOLD, precision=self.trainer.precision
             )
+            names = self.model.label_names
+            show_step(self.dashboard, names, batch, lambda x: look(x).detections, meter.confusion)
+
+    def _record(self, epoch: int, **values: Any) -> None:
+        self.dashboard.record(self.journal.record(epoch=epoch, step=self.progress.step, **values))
 
     def _score(self, split: str, index: Index, epoch: int) -> Evaluation:
         result, _ = examine(self.model, index, split, self.scoring, self.trainer.precision)
@@ -324,9 +309,7 @@ class TrainingRun:
             batches = plain_batches(self.loss_pictures, self.model.config, self.recipe)
             loss = mean_loss(self.model, batches, self.trainer.precision)
             values |= {"val_loss": loss} if math.isfinite(loss) else {}  # JSON has no NaN
-        self.dashboard.record(
-            self.journal.record(epoch=epoch, step=self.progress.step, split=split, **values)
-        )
+        self._record(epoch, split=split, **values)
         also = f", loss {values['val_loss']:.3f}" if "val_loss" in values else ""
         log.info(f"epoch {epoch}: {split} mAP {result.scores.map:.4f}{also}")
         return result

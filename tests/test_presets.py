@@ -17,6 +17,7 @@ TINY = {"min_size": 64, "max_size": 96, "rois": 8, "test_proposals": 10, "min_pr
 QUICK = {
     "vgg16": {"head_width": 256},
     "resnet101": {"backbone": "resnet18.tv_in1k", "roi_size": 6},
+    "dino": {"anchor_sizes": (24, 32, 48, 64)},
     "resnet50_fpn": {"anchor_sizes": (8, 16, 40, 64, 96), "pyramid_width": 64, "head_width": 256},
 }
 

@@ -89,7 +89,7 @@ def test_boxes_map_back_from_each_kind_of_square(mode, size):
         seen.append(model.extract(batch)[0].shape[2:])
         ys, xs = (batch.images[0, 0] > 127).nonzero().T
         box = torch.stack([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]).float()
-        return Candidates(box.view(1, 1, 1, 4), torch.tensor([[[0.9, 0, 0]]]))
+        return Candidates(box.view(1, 1, 1, 4), torch.tensor([[[0.9, 0, 0]]]), torch.zeros(1, 0, 4))
 
     model.candidates = where_it_is_white
     image = torch.zeros(3, *size, dtype=torch.uint8)
