@@ -120,7 +120,10 @@ class Connection:
         script = Path(__file__).with_name("server.py")
         command = [sys.executable, "-P", str(script), str(self.port), str(self.folder)]
         pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
-        self.server = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=quiet, text=True)
+        # In a session of its own, Ctrl-C does not end it before the run has sent its last panes.
+        self.server = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=quiet, text=True, start_new_session=True
+        )
         for line in self.server.stdout or ():
             if line.strip().isdigit():  # the server moves on from a port that is taken
                 self.port = int(line)
