@@ -126,7 +126,7 @@ def _train(flags: dict[str, Any], stopped: Path | None, begin: Callable[[Any], P
 def eval(**flags: Any) -> None:
     """Score a checkpoint (--load-path) or saved detections (--detections) on a split of --data."""
     from data.detections import read_detections, write_results
-    from data.scoring import compare_classes, scored
+    from data.scoring import scored
     from data.sources import Sources
 
     options, scoring = fill(EvalOptions, flags), fill(Scoring, flags)
@@ -153,11 +153,12 @@ def eval(**flags: Any) -> None:
         hardware = fill(Hardware, flags)
         with ranks.joined(pick_device(hardware.device)):
             model, scoring = _trained_model(flags), replace(scoring, metric=metric)
-            compare_classes(names := list(model.label_names), index, str(weights))
-            result, found = examine(model, index, split.name, scoring, hardware.precision)
+            result, found = examine(
+                model, index, split.name, scoring, hardware.precision, str(weights)
+            )
             if ranks.rank():
                 return
-        settings |= asdict(model.config)
+        names, settings = list(model.label_names), settings | asdict(model.config)
     if options.out:
         from utils.report.evaluation import write_report
 

@@ -33,7 +33,7 @@ from utils.dashboard.panes import Dashboard
 from utils.dashboard.step import show_step
 from utils.drawing import contact_sheet, draw_boxes
 from utils.flags import fill
-from utils.hardware import autocast, pick_device, pick_dtype, pick_workers
+from utils.hardware import autocast, pick_dtype, pick_workers
 from utils.messages import log
 from utils.meters import ProgressBar, StepMeter
 from utils.metrics import Evaluation, Found, Scores
@@ -340,12 +340,17 @@ def _thresholds_by_name(model: Predictor) -> dict[str, float]:
 
 
 def examine(
-    model: Predictor, index: Index, split: str, scoring: Scoring, precision: Precision = "auto"
+    model: Predictor,
+    index: Index,
+    split: str,
+    scoring: Scoring,
+    precision: Precision = "auto",
+    whose: str = "the model",
 ) -> tuple[Evaluation, Found]:
     """All that a report needs, and the detections with the model's own labels."""
     index = index.head(scoring.test_num)
-    compare_classes(model.label_names, index, "the model")
-    device = model.loc_std.device if isinstance(model, Detector) else pick_device("cpu")
+    compare_classes(model.label_names, index, whose)
+    device = model.loc_std.device if isinstance(model, Detector) else torch.device("cpu")
     threads = pick_workers(scoring.test_num_workers, device)
     found, proposal_iou = find_in(model, index.files(), index.truth(), precision, threads)
     result = scored(found, model.label_names, index, split, scoring.metric or "voc07")

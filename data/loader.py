@@ -57,11 +57,6 @@ class TrainingSamples(Dataset):
             return self.transform(*examples)
 
 
-def training_labels(index: Index, recipe: Recipe) -> np.ndarray:
-    """A difficult object, if it were simply left out, would be learnt as background."""
-    return np.where(index.crowd if recipe.use_difficult else index.difficult, IGNORE, index.labels)
-
-
 class AspectBatches:
     """Shuffled batches of pictures of like shape, which need little padding.
 
@@ -73,7 +68,9 @@ class AspectBatches:
         self.epoch = self.skip = 0
         aspects = index.sizes[:, 1] / index.sizes[:, 0]
         self.shapes = np.round(2 * np.log2(aspects)) * (transform.resize == "keep")
-        self.labels = training_labels(index, recipe)
+        # Such an object, if it were simply left out, would be learnt as background.
+        ignored = index.crowd if recipe.use_difficult else index.difficult
+        self.labels = np.where(ignored, IGNORE, index.labels)
 
     def __len__(self) -> int:
         return math.ceil(len(self.index) / self.recipe.batch_size / ranks.world_size())
@@ -91,9 +88,9 @@ class AspectBatches:
     def __iter__(self) -> Iterator[list[Draw]]:
         plan, self.epoch, self.skip = self.plan(), self.epoch + 1, 0
         for batch in plan:
-            yield [self._draw(*row) for row in batch.tolist()]
+            yield [self.draw(*row) for row in batch.tolist()]
 
-    def _draw(self, picture: int, seed: int) -> Draw:
+    def draw(self, picture: int, seed: int) -> Draw:
         others = np.random.default_rng(seed).integers(len(self.index), size=self.partners)
         return Draw([self._labelled(i) for i in (picture, *others.tolist())], seed)
 
@@ -150,11 +147,7 @@ def epoch_batches(loader: DataLoader, epoch: int, skip: int) -> Iterator[tuple[B
 
 def plain_batches(index: Index, config: ModelConfig, recipe: Recipe) -> Iterator[tuple[int, Batch]]:
     """This rank's share of the pictures by their places, one at a time and not augmented."""
-    transform, labels = (
-        training_transform(config, replace(recipe, augment=())),
-        training_labels(index, recipe),
-    )
+    transform = training_transform(config, replace(recipe, augment=()))
+    samples, draws = TrainingSamples(transform), AspectBatches(index, recipe, transform)
     for picture in range(ranks.rank(), len(index), ranks.world_size()):
-        rows = index.rows(picture)
-        draw = Draw([Labelled(index.file(picture), index.boxes[rows], labels[rows])], 0)
-        yield picture, make_batch([TrainingSamples(transform)[draw]])
+        yield picture, make_batch([samples[draws.draw(picture, seed=0)]])

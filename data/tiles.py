@@ -17,7 +17,7 @@ from utils.images import read_image
 from utils.prefetch import prefetch
 from utils.tiling import GROWTH, OVERLAP, tiles_of
 
-QUALITY = 97  # what this loses is below a camera's noise, and PNG would take ten times as long
+QUALITY = 97  # JPEG, as PNG is slow to write; at this quality it loses little
 
 
 def plan_tiles(index: Index, side: int) -> Index:

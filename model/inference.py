@@ -58,7 +58,7 @@ class Predictor:
         # One at a time: padding, and the kernels that libraries pick for each batch size, would
         # make a picture's detections depend on its companions.
         found = (self.search(to_tensor(p), min(each), precision).detections for p in pictures)
-        return [_chosen(d, d.scores > torch.tensor(each)[d.labels]) for d in found]
+        return [d.chosen(d.scores > torch.tensor(each)[d.labels]) for d in found]
 
     def class_thresholds(self, score_thresh: float | None = None) -> tuple[float, ...]:
         if score_thresh is None and self.thresholds:
@@ -78,13 +78,9 @@ class Predictor:
             found, proposed = self.look(image[:, top:bottom, left:right], score_thresh, precision)
             corner = torch.tensor([left, top] * 2)
             found = found._replace(boxes=found.boxes + corner)
-            parts.append(_chosen(found, torch.from_numpy(tile.answers_for(found.boxes.numpy()))))
+            parts.append(found.chosen(torch.from_numpy(tile.answers_for(found.boxes.numpy()))))
             proposals.append(proposed + corner)
         return Sighting(_merged(parts, tiles, self.config.nms_thresh), torch.cat(proposals))
-
-
-def _chosen(detections: Detections, rows: Tensor) -> Detections:
-    return Detections(*(column[rows] for column in detections))
 
 
 def _merged(parts: Sequence[Detections], tiles: Sequence[Tile], nms_thresh: float) -> Detections:
@@ -97,9 +93,9 @@ def _merged(parts: Sequence[Detections], tiles: Sequence[Tile], nms_thresh: floa
             same = (bbox_iou(own.boxes, boxes) > nms_thresh) & (own.labels[:, None] == labels)
             better = scores >= own.scores[:, None] if near < place else scores > own.scores[:, None]
             beaten |= (same & better).any(1) & (near != place)
-        kept.append(_chosen(own, ~beaten))
+        kept.append(own.chosen(~beaten))
     every = Detections(*map(torch.cat, zip(*kept, strict=True)))
-    return _chosen(every, every.scores.argsort(descending=True, stable=True))
+    return every.chosen(every.scores.argsort(descending=True, stable=True))
 
 
 @contextmanager
@@ -141,5 +137,5 @@ def run_network(
         boxes = boxes + torch.tensor([left, top] * 2)
         return clip_bbox(boxes[None], torch.tensor([size]))[0]  # scaling can round outward
 
-    found = _chosen(found, found.scores > -math.inf)
+    found = found.chosen(found.scores > -math.inf)
     return Sighting(found._replace(boxes=in_original(found.boxes)), in_original(proposals[0].cpu()))

@@ -46,6 +46,9 @@ class Detections(NamedTuple):
     labels: Tensor  # int64 [D], places in `label_names`
     scores: Tensor  # [D]
 
+    def chosen(self, rows: Tensor) -> "Detections":
+        return Detections(*(column[rows] for column in self))
+
 
 class LossReport(NamedTuple):
     """What a detector says of a training batch."""

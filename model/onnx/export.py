@@ -96,7 +96,7 @@ def _photograph(size: Sequence[int]) -> Tensor:
 def _trace(model: Detector) -> onnx.ModelProto:
     file, example = io.BytesIO(), _photograph(EXAMPLE_SIZE).permute(1, 2, 0)
     axes = {"image": {0: "height", 1: "width"}} | {name: {0: "detections"} for name in OUTPUTS}
-    # The newer exporter takes minutes over these shapes. `_check` stands in for its warnings.
+    # The tracer warns of every size that it meets. `_check` stands in for those warnings.
     with warnings.catch_warnings(action="ignore"), evaluating(model):
         torch.onnx.register_custom_op_symbolic("aten::_upsample_bicubic2d_aa", _bicubic, OPSET)
         torch.onnx.export(

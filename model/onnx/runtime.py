@@ -47,9 +47,7 @@ class OnnxDetector(Predictor):
     def look(self, image: Tensor, score_thresh: float, precision: Precision) -> Sighting:
         outputs = self.session.run(None, {"image": image.permute(1, 2, 0).contiguous().numpy()})
         found = Detections(*map(torch.from_numpy, outputs))
-        return Sighting(
-            Detections(*(x[found.scores > score_thresh] for x in found)), torch.zeros(0, 4)
-        )
+        return Sighting(found.chosen(found.scores > score_thresh), torch.zeros(0, 4))
 
 
 def load_onnx(path: str | Path, **changes: Any) -> OnnxDetector:

@@ -31,10 +31,10 @@ def by_picture(found: Found, truth: Truth, rows: np.ndarray) -> Iterator[tuple[n
     pictures, starts = np.unique(found.pictures[rows], return_index=True)
     bounds = np.searchsorted(truth.pictures[order], [pictures, pictures + 1])
     for own, first, end in zip(np.split(rows, starts)[1:], *bounds, strict=True):
+        if first == end:
+            continue
         objects = order[first:end]
-        for part in np.array_split(own, len(own) * len(objects) // MAX_PAIRS + 1) * bool(
-            end > first
-        ):
+        for part in np.array_split(own, len(own) * len(objects) // MAX_PAIRS + 1):
             yield part, objects, *overlaps(found.boxes[part, None], truth.boxes[objects])
 
 
