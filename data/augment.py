@@ -142,7 +142,8 @@ def colour(view: View) -> View:
 
     They are one matrix here, which is quick, and does not depend on the number of threads.
     """
-    view = view.resized()
+    if math.prod(view.sizing.shape(view.size)) < math.prod(view.size):  # the fewer pixels
+        view = view.resized()
     pixels = np.ascontiguousarray(view.image.permute(1, 2, 0))
     choice = v2.RandomPhotometricDistort().make_params([view.image])
     brightness, contrast, saturation = (

@@ -5,14 +5,17 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 import skimage.data
 import torch
+import torchvision
 from helpers import ROOT, preset_model, small_model
 
 from config import PRESETS
 from model import save_model
 from model.onnx.export import export_onnx
+from model.onnx.pooling import TablePooling
 from model.onnx.runtime import load_onnx, open_session
 from utils.messages import UserError
 from utils.preprocess import resize, to_tensor
@@ -102,6 +105,32 @@ def test_a_trained_model_scores_the_same_in_fp32_and_nearly_in_int8(frcnn, train
     )
     assert own > 0.25
     assert (fp32, int8) == (pytest.approx(own, abs=0.015), pytest.approx(own, abs=0.04))
+
+
+@pytest.mark.parametrize(("cells", "size"), [((37, 63), 7), ((1, 1), 7), ((16, 5), 1), ((9, 30), 14)])
+def test_pooling_by_table_is_torchvisions(cells, size):
+    x = torch.randint(256, (1, 5, *cells), dtype=torch.uint8)
+    whole = 16 * torch.tensor(cells[::-1] * 2)
+    shares = torch.rand(300, 2, 2).sort(1).values.flatten(1)
+    shares[:3] = torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1], [0, 0, 0, 0]])
+    rois = torch.nn.functional.pad(shares * whole, (1, 0))
+    pooled = TablePooling(size, 1 / 16, max(cells))(x, rois, torch.tensor(9, dtype=torch.uint8))
+    assert torch.equal(pooled - 9.0, torchvision.ops.roi_pool(x - 9.0, rois, size, 1 / 16))
+
+
+@pytest.mark.parametrize("preset", ["vgg16", "resnet101"])
+def test_pooling_in_8_bits_changes_no_detection(monkeypatch, tiny_data, preset):
+    model = opinionated(preset, roi_pooling="max")
+    pictures = sorted(map(str, tiny_data.rglob("*.jpg")))[:2]
+    export_onnx(model, "table.onnx", calibration=pictures)
+    monkeypatch.setattr("model.onnx.int8.pool_in_8_bits", lambda *_: None)
+    export_onnx(model, "plain.onnx", calibration=pictures)
+    onnx.checker.check_model("table.onnx", full_check=True)
+    assert "MaxRoiPool" not in {node.op_type for node in onnx.load("table.onnx").graph.node}
+    images = [skimage.data.coffee(), skimage.data.astronaut()[:, :90]]
+    found, expected = (load_onnx(f"{n}.onnx").predict(images, 0.01) for n in ("table", "plain"))
+    assert len(found[0].boxes)
+    torch.testing.assert_close(found, expected)
 
 
 def test_a_graph_that_is_wrong_at_other_sizes_is_not_written(tmp_path, monkeypatch):

@@ -155,7 +155,7 @@ def export_onnx(
     if calibration:
         from model.onnx.int8 import quantize
 
-        graph = quantize(graph, calibration, model.config.tile)
+        graph = quantize(graph, calibration, model.config)
 
     metadata = {
         "format_version": FORMAT_VERSION,

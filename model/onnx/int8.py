@@ -11,6 +11,8 @@ import numpy as np
 import onnx
 from tqdm import tqdm
 
+from config import ModelConfig
+from model.onnx.pooling import pool_in_8_bits
 from model.onnx.runtime import quiet_runtime
 from utils.images import ImageFile, read_image
 from utils.tiling import tiles_of
@@ -49,11 +51,23 @@ def _heavy_layers(graph: onnx.GraphProto) -> list[str]:
     return chosen
 
 
-def quantize(model: onnx.ModelProto, files: Sequence[ImageFile], tile: int) -> onnx.ModelProto:
+def _normalize_in_planes(graph: onnx.GraphProto) -> None:
+    """8-bit layers are channels-last, and the runtime carries that back as far as it can.
+
+    Arithmetic on rows of three values is ten times slower, so a Reshape stands in its way.
+    """
+    for place, node in enumerate(graph.node):
+        if node.op_type == "QuantizeLinear":
+            pixels, node.input[0] = node.input[0], "planes"
+            graph.node.insert(place, onnx.helper.make_node("Reshape", [pixels, "size"], ["planes"]))
+            return graph.node.insert(place, onnx.helper.make_node("Shape", [pixels], ["size"]))
+
+
+def quantize(model: onnx.ModelProto, files: Sequence[ImageFile], config: ModelConfig) -> onnx.ModelProto:
     quiet_runtime()
     from onnxruntime.quantization import QuantType, quantize_static
 
-    inputs = _inputs(files, tile)
+    inputs = _inputs(files, config.tile)
     reader: Any = SimpleNamespace(get_next=lambda: next(inputs, None))
     with tempfile.TemporaryDirectory() as scratch:
         onnx.save(model, path := Path(scratch, "model.onnx"))
@@ -72,4 +86,7 @@ def quantize(model: onnx.ModelProto, files: Sequence[ImageFile], tile: int) -> o
             )
         finally:
             logging.disable(logging.NOTSET)
-        return onnx.load(path)
+        model = onnx.load(path)
+    pool_in_8_bits(model, max(config.min_size, config.max_size))
+    _normalize_in_planes(model.graph)
+    return model
