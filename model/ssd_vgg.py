@@ -1,5 +1,8 @@
 """The first two of SSD's maps, from VGG16 as in the paper."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -9,6 +12,17 @@ from model.backbones import Backbone, vgg16_layers
 from model.imagenet import Pretrained
 
 CONV4_3 = 22  # its place among VGG16's layers
+
+
+def _sampled(
+    owner: nn.Module, name: str, steps: Sequence[int], gain: float, **geometry: Any
+) -> nn.Conv2d:
+    """Every so many of a layer's weights. The layer itself, of up to 400 MB, is let go."""
+    whole = owner._modules.pop(name).state_dict()  # type: ignore[union-attr]
+    weight = whole["weight"][tuple(slice(None, None, step) for step in steps)] * gain
+    conv = nn.Conv2d(weight.shape[1], len(weight), weight.shape[2], device="meta", **geometry)
+    conv.weight, conv.bias = nn.Parameter(weight), nn.Parameter(whole["bias"][:: steps[0]].clone())
+    return conv
 
 
 class SSDVGG16(nn.Module):
@@ -23,11 +37,8 @@ class SSDVGG16(nn.Module):
 
         # fc6 and fc7 become convolutions, with a sample of ImageNet's weights. Those that stay
         # are scaled up for those that go, or else fc7's values would be too small to learn from.
-        fc6, fc7 = nn.Conv2d(512, 1024, 3, padding=6, dilation=6), nn.Conv2d(1024, 1024, 1)
-        whole6, whole7 = fully_connected.fc1, fully_connected.fc2
-        weight6, weight7 = whole6.weight[::4, :, ::3, ::3] * 49 / 9, whole7.weight[::4, ::4] * 4
-        fc6.load_state_dict({"weight": weight6, "bias": whole6.bias[::4]})
-        fc7.load_state_dict({"weight": weight7, "bias": whole7.bias[::4]})
+        fc7 = _sampled(fully_connected, "fc2", (4, 4, 1, 1), gain=4)
+        fc6 = _sampled(fully_connected, "fc1", (4, 1, 3, 3), gain=49 / 9, padding=6, dilation=6)
         self.layers.extend([nn.MaxPool2d(3, 1, 1), fc6, nn.ReLU(True), fc7, nn.ReLU(True)])
         self.layers.taps = (CONV4_3, len(self.layers) - 1)
 

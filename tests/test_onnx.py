@@ -107,7 +107,9 @@ def test_a_trained_model_scores_the_same_in_fp32_and_nearly_in_int8(frcnn, train
     assert (fp32, int8) == (pytest.approx(own, abs=0.015), pytest.approx(own, abs=0.04))
 
 
-@pytest.mark.parametrize(("cells", "size"), [((37, 63), 7), ((1, 1), 7), ((16, 5), 1), ((9, 30), 14)])
+@pytest.mark.parametrize(
+    ("cells", "size"), [((37, 63), 7), ((1, 1), 7), ((16, 5), 1), ((9, 30), 14)]
+)
 def test_pooling_by_table_is_torchvisions(cells, size):
     x = torch.randint(256, (1, 5, *cells), dtype=torch.uint8)
     whole = 16 * torch.tensor(cells[::-1] * 2)

@@ -63,7 +63,9 @@ def _normalize_in_planes(graph: onnx.GraphProto) -> None:
             return graph.node.insert(place, onnx.helper.make_node("Shape", [pixels], ["size"]))
 
 
-def quantize(model: onnx.ModelProto, files: Sequence[ImageFile], config: ModelConfig) -> onnx.ModelProto:
+def quantize(
+    model: onnx.ModelProto, files: Sequence[ImageFile], config: ModelConfig
+) -> onnx.ModelProto:
     quiet_runtime()
     from onnxruntime.quantization import QuantType, quantize_static
 

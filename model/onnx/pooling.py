@@ -29,7 +29,9 @@ class TablePooling(nn.Module):
         table = torch.cat([table, zero.expand_as(table[:1])])
 
         *rows, has_rows = self._cover(rois[:, 2, None, None], rois[:, 4, None, None], height, 1)
-        *columns, has_columns = self._cover(rois[:, 1, None, None], rois[:, 3, None, None], width, 2)
+        *columns, has_columns = self._cover(
+            rois[:, 1, None, None], rois[:, 3, None, None], width, 2
+        )
         stride, filled = width * len(self.windows), has_rows & has_columns
         a, b, c, d = (table[(y * stride + x).where(filled, -1)] for y in rows for x in columns)
         return a.maximum(b).maximum(c.maximum(d)).permute(0, 3, 1, 2)

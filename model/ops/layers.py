@@ -1,5 +1,6 @@
 """Layers that compute what PyTorch's do, sooner, on a CPU. Elsewhere they are PyTorch's."""
 
+import math
 from itertools import pairwise
 
 import torch
@@ -26,17 +27,28 @@ class FastConv2d(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_cpu:
             return super().forward(x)
-        weight, bias = self.weight, self.bias
         after = getattr(*self._next, None) if self._next else None
         if isinstance(after, _Foldable) and not after.training:
-            scale = after.weight * (after.running_var + after.eps).rsqrt()
-            bias = after.bias - scale * (after.running_mean - (0 if bias is None else bias))
-            weight = weight * scale[:, None, None, None]
-        elif not isinstance(after, FoldableReLU):
-            after = None
-        y = self._convolve(x, weight, bias, relu=isinstance(after, FoldableReLU))
+            y = self._convolve_and_normalize(x, after)
+        else:
+            after = after if isinstance(after, FoldableReLU) else None
+            y = self._convolve(x, self.weight, self.bias, relu=after is not None)
         y.has_been_through = after  # type: ignore[attr-defined]
         return y
+
+    def _convolve_and_normalize(self, x: Tensor, norm: "_Foldable") -> Tensor:
+        """The norm's scale goes into the weight or onto the output, whichever is smaller."""
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        bias = norm.bias - scale * (norm.running_mean - (0 if self.bias is None else self.bias))
+        scale = scale[:, None, None]
+        if torch.jit.is_tracing() or not _is_cpu_fp32(x) or self._is_light(x):
+            return self._convolve(x, self.weight * scale[..., None], bias, relu=False)
+        return (
+            self._convolve(x, self.weight, None, relu=False).mul_(scale).add_(bias[:, None, None])
+        )
+
+    def _is_light(self, x: Tensor) -> bool:
+        return self.weight[0].numel() * math.prod(self.stride) < x[:, 0].numel()
 
     def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
         step = self.dilation[0]

@@ -21,7 +21,7 @@ from model.ops.simd import if_greater, inline, kernel, load, prefetch, splat, sp
 
 FEW_TILES = 24  # at once on a thread, or more for a layer whose weights overflow the cache
 SMALL_MAP = 144  # tiles, up to which the weights are the larger part of the work
-GRADIENT_TILES = 256
+GRADIENT_TILES, GRADIENT_FILTERS = 256, 2**16  # at once, so that they stay in the cache
 SKEW = LANES  # rows that lie a power of two apart would share too few of the cache's sets
 
 
@@ -251,7 +251,7 @@ def _by_panels(
 
 
 @kernel
-def _gather_filters(filters: Any, w: Any) -> None:
+def _add_filters(filters: Any, w: Any) -> None:
     for k in prange(len(w)):
         for c in range(0, w.shape[3], LANES):
             c0, c1 = _gt(_column(filters, 0, k, c)), _gt(_column(filters, 1, k, c))
@@ -260,7 +260,7 @@ def _gather_filters(filters: Any, w: Any) -> None:
             for i in range(3):
                 row = _gt((c0[i], c1[i], c2[i], c3[i], c4[i], c5[i]))
                 for j in range(3):
-                    store(w, (k, i, j, c), row[j])
+                    store(w, (k, i, j, c), load(w, (k, i, j, c)) + row[j])
 
 
 def convolve(
@@ -308,17 +308,14 @@ def convolve(
 
 def weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     inputs, outputs, total = x.shape[3], grad.shape[3], _count_tiles.py_func(x)
-    filters, at_once = (
-        _scratch(36, outputs, inputs),
-        math.ceil(total / math.ceil(total / GRADIENT_TILES)),
-    )
+    at_once = math.ceil(total / math.ceil(total / GRADIENT_TILES))
+    weight, block = x.new_zeros(outputs, 3, 3, inputs), math.ceil(GRADIENT_FILTERS / inputs)
     for first in range(0, total, at_once):
         count = min(at_once, total - first)
         tiles, grads = x.new_empty(36, count, inputs), x.new_empty(36, count, outputs)
         _spread_both(x, grad, first, tiles, grads)
-        filters.baddbmm_(grads.mT, tiles, beta=bool(first))
-    weight = x.new_empty(outputs, 3, 3, inputs)
-    _gather_filters(filters, weight)
+        for part, own in zip(weight.split(block), grads.split(block, 2), strict=True):
+            _add_filters(torch.bmm(own.mT, tiles, out=_scratch(36, len(part), inputs)), part)
     return weight
 
 
