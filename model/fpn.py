@@ -1,6 +1,7 @@
 """The feature pyramid (Lin et al. 2017): deep maps' meaning, carried up to the finer maps."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 from timm.models.convnext import ConvNeXtBlock
 from torch import Tensor, nn
@@ -53,7 +54,7 @@ class FeaturePyramid(nn.Module):
                 parts.append(F.interpolate(merged, parts[0].shape[2:], mode="nearest"))
             elif merged is not None:
                 parts.append(self.upsample[str(stride)](merged))
-            merged = sum(parts[1:], parts[0])
+            merged = reduce(Tensor.add_, parts)
             if stride == self.path[0]:
                 merged = self.blocks(merged)
             if str(stride) in self.output:

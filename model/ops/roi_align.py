@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from model.ops import cuda, tracing
+from utils.allocator import make_room
 from utils.boxes import bbox_area
 
 # All three as in roi.cu.
@@ -35,6 +36,8 @@ def roi_align(
     # A bin is a weighted sum of 16 cells, and PyTorch has a quick way to add up rows of a table.
     cells, weights = _cells_and_weights(features, rois.float(), size, scale, aligned)
     tables = [x.permute(0, 2, 3, 1).flatten(0, 2) for x in features]
+    if tables[0].requires_grad and rois.is_cpu:  # a training step's memory peaks from here on
+        make_room(sum(x.nbytes for x in tables))
     table = (torch.cat(tables) if len(tables) > 1 else tables[0]).float()
     pooled = F.embedding_bag(cells, table, per_sample_weights=weights, mode="sum")
     return pooled.view(-1, size, size, table.shape[1]).permute(0, 3, 1, 2).to(features[0].dtype)
