@@ -43,6 +43,11 @@ def test_winograd(shape, layout, bias, outputs):
     assert_same_layer(nn.Conv2d(128, outputs, 3, padding=1, bias=bias), x, layers.FastConv2d)
 
 
+def test_a_large_weights_gradient_comes_in_blocks():
+    x = torch.randn(1, 272, 66, 70)
+    assert_same_layer(nn.Conv2d(272, 304, 3, padding=1), x, layers.FastConv2d)
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("side", [19, 64])
 @pytest.mark.parametrize("dilation", [1, 2, 6])
@@ -80,7 +85,7 @@ def randomised(block):
     return block
 
 
-@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(("training", "side"), [(False, 4), (False, 40), (True, 10)])
 @pytest.mark.parametrize(
     ("name", "block", "channels", "kind"),
     [
@@ -89,9 +94,9 @@ def randomised(block):
         ("mobilenetv3_large_100", "blocks.2.0", 24, layers.FoldableBatchNormAct2d),
     ],
 )
-def test_folded_batch_norm(name, block, channels, kind, training):
+def test_folded_batch_norm(name, block, channels, kind, training, side):
     plain = randomised(timm.create_model(name).get_submodule(block)).train(training)
-    assert_same_layer(plain, torch.randn(2, channels, 10, 12, requires_grad=True), kind)
+    assert_same_layer(plain, torch.randn(2, channels, side, side + 2, requires_grad=True), kind)
 
 
 @pytest.mark.parametrize("changed", ["conv1", "bn1"])
