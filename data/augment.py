@@ -39,6 +39,11 @@ class View(NamedTuple):
         """At the size that the model wants, times `factor`."""
         return self.scaled(self.sizing.shape(self.size), factor)
 
+    def shrunk(self) -> "View":
+        """Resized only if that leaves fewer pixels to work on."""
+        smaller = math.prod(self.sizing.shape(self.size)) < math.prod(self.size)
+        return self.resized() if smaller else self
+
     def scaled(self, size: Sequence[int], factor: float) -> "View":
         """At `size` times `factor`."""
         shape = [max(round(side * factor), 1) for side in size]
@@ -47,12 +52,13 @@ class View(NamedTuple):
 
     def window(self, top: int, left: int, height: int, width: int) -> "View":
         """That part of the picture. What lies beyond its edges is grey."""
-        grey = np.tile(np.array(GREY * width, np.uint8), height).reshape(height, width, 3)
-        part = self.image[
+        pixels = part = self.image[
             :, max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)
         ]
-        pixels = torch.from_numpy(grey).permute(2, 0, 1)
-        pixels[:, max(-top, 0) :, max(-left, 0) :][:, : part.shape[1], : part.shape[2]] = part
+        if part.shape[1:] != (height, width):
+            grey = np.tile(np.array(GREY * width, np.uint8), height).reshape(height, width, 3)
+            pixels = torch.from_numpy(grey).permute(2, 0, 1)
+            pixels[:, max(-top, 0) :, max(-left, 0) :][:, : part.shape[1], : part.shape[2]] = part
 
         moved = self.boxes - torch.tensor([left, top] * 2)
         boxes = moved.clamp(min=0).minimum(torch.tensor([width, height] * 2))
@@ -87,6 +93,7 @@ def mosaic(view: View) -> View:
     return View(image, torch.cat(boxes), torch.cat(labels), view.sizing)
 
 
+@torch.inference_mode()  # which makes its many small operations cheaper
 def _overlapping_window(objects: Tensor, height: int, width: int) -> list[int]:
     """Top, left, height and width, as `v2.RandomIoUCrop` draws them, with its trials at once."""
     size = torch.tensor([width, height])
@@ -142,8 +149,7 @@ def colour(view: View) -> View:
 
     They are one matrix here, which is quick, and does not depend on the number of threads.
     """
-    if math.prod(view.sizing.shape(view.size)) < math.prod(view.size):  # the fewer pixels
-        view = view.resized()
+    view = view.shrunk()
     pixels = np.ascontiguousarray(view.image.permute(1, 2, 0))
     choice = v2.RandomPhotometricDistort().make_params([view.image])
     brightness, contrast, saturation = (
@@ -161,7 +167,7 @@ def colour(view: View) -> View:
 
 
 def _mirror(view: View, x_flip: bool, y_flip: bool) -> View:
-    view = view.resized()
+    view = view.shrunk()
     axes = [axis for axis, wanted in ((2, x_flip), (1, y_flip)) if wanted]
     boxes = flip_bbox(view.boxes, view.size, x_flip, y_flip)
     return view._replace(image=view.image.flip(axes), boxes=boxes) if axes else view
