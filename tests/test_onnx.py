@@ -120,15 +120,17 @@ def test_pooling_by_table_is_torchvisions(cells, size):
     assert torch.equal(pooled - 9.0, torchvision.ops.roi_pool(x - 9.0, rois, size, 1 / 16))
 
 
-@pytest.mark.parametrize("preset", ["vgg16", "resnet101"])
-def test_pooling_in_8_bits_changes_no_detection(monkeypatch, tiny_data, preset):
-    model = opinionated(preset, roi_pooling="max")
+@pytest.mark.parametrize(("preset", "flip_test"), [("vgg16", True), ("resnet101", False)])
+def test_pooling_in_8_bits_changes_no_detection(monkeypatch, tiny_data, preset, flip_test):
+    model = opinionated(preset, roi_pooling="max", flip_test=flip_test)
     pictures = sorted(map(str, tiny_data.rglob("*.jpg")))[:2]
     export_onnx(model, "table.onnx", calibration=pictures)
     monkeypatch.setattr("model.onnx.int8.pool_in_8_bits", lambda *_: None)
     export_onnx(model, "plain.onnx", calibration=pictures)
     onnx.checker.check_model("table.onnx", full_check=True)
-    assert "MaxRoiPool" not in {node.op_type for node in onnx.load("table.onnx").graph.node}
+    nodes = onnx.load("table.onnx").graph.node
+    assert "MaxRoiPool" not in {node.op_type for node in nodes}
+    assert sum(node.output[0].endswith("/planes") for node in nodes) == 1 + flip_test
     images = [skimage.data.coffee(), skimage.data.astronaut()[:, :90]]
     found, expected = (load_onnx(f"{n}.onnx").predict(images, 0.01) for n in ("table", "plain"))
     assert len(found[0].boxes)

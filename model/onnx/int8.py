@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx.helper import make_node
 from tqdm import tqdm
 
 from config import ModelConfig
@@ -56,11 +57,12 @@ def _normalize_in_planes(graph: onnx.GraphProto) -> None:
 
     Arithmetic on rows of three values is ten times slower, so a Reshape stands in its way.
     """
-    for place, node in enumerate(graph.node):
-        if node.op_type == "QuantizeLinear":
-            pixels, node.input[0] = node.input[0], "planes"
-            graph.node.insert(place, onnx.helper.make_node("Reshape", [pixels, "size"], ["planes"]))
-            return graph.node.insert(place, onnx.helper.make_node("Shape", [pixels], ["size"]))
+    padded = {n.output[0] for n in graph.node if n.op_type == "Pad" and "extractor" not in n.name}
+    for place, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "QuantizeLinear" and (pixels := node.input[0]) in padded:
+            size, node.input[0] = f"{pixels}/size", f"{pixels}/planes"
+            graph.node.insert(place, make_node("Reshape", [pixels, size], node.input[:1]))
+            graph.node.insert(place, make_node("Shape", [pixels], [size]))
 
 
 def quantize(

@@ -10,6 +10,7 @@ import warnings
 
 import onnx
 import torch
+from onnx.helper import make_node
 from torch import Tensor, nn
 
 
@@ -23,7 +24,7 @@ class TablePooling(nn.Module):
         self.windows = [2**level for level in range((longest_bin - 1).bit_length())]
 
     def forward(self, x: Tensor, rois: Tensor, zero: Tensor) -> Tensor:
-        """`rois` are `[R, 5]`, as ONNX has them. An empty bin gets the value that stands for zero."""
+        """`rois` are `[R, 5]`, as ONNX has them. An empty bin gets `zero`."""
         height, width = x.shape[2:]
         table = self._windows(self._windows(x[0].permute(1, 2, 0), 0), 1).flatten(0, 1)
         table = torch.cat([table, zero.expand_as(table[:1])])
@@ -45,7 +46,7 @@ class TablePooling(nn.Module):
         return torch.cat(maxima, axis)
 
     def _cover(self, low: Tensor, high: Tensor, cells: int, axis: int) -> tuple[Tensor, ...]:
-        """Each bin's two windows, and whether it has any cells. Bins are as `bin_span` in roi.cu."""
+        """Each bin's two windows, and whether it has any cells, as in roi.cu's `bin_span`."""
         first, last = ((edge * self.scale + 0.5).floor() for edge in (low, high))
         step = (last - first + 1).clamp(min=1) / self.size
         bins, limit = torch.arange(self.size)[None, None].movedim(2, axis), torch.as_tensor(cells)
@@ -58,26 +59,31 @@ class TablePooling(nn.Module):
 
 def pool_in_8_bits(model: onnx.ModelProto, longest_side: int) -> None:
     """Rounding keeps the order of values, so it may come before the pooling as well as after."""
-    nodes = model.graph.node
-    pool = next((node for node in nodes if node.op_type == "MaxRoiPool"), None)
-    rounding = pool and _reader(model, pool)
-    while rounding and rounding.op_type in ("Transpose", "Flatten"):
-        rounding = _reader(model, rounding)
-    if not (pool and rounding and rounding.op_type == "QuantizeLinear"):
-        return
+    for pool in [node for node in model.graph.node if node.op_type == "MaxRoiPool"]:
+        rounding = _reader(model, pool)
+        while rounding and rounding.op_type in ("Transpose", "Flatten"):
+            rounding = _reader(model, rounding)
+        if rounding and rounding.op_type == "QuantizeLinear":
+            _round_first(model, pool, rounding, longest_side)
 
+
+def _round_first(
+    model: onnx.ModelProto, pool: onnx.NodeProto, rounding: onnx.NodeProto, longest_side: int
+) -> None:
     settings = {a.name: onnx.helper.get_attribute_value(a) for a in pool.attribute}
     size, scale = settings["pooled_shape"][0], settings["spatial_scale"]
     table = _traced(TablePooling(size, scale, math.ceil(longest_side * scale)), model)
+    table = onnx.compose.add_prefix_graph(table, f"{pool.name}/")
     x, rois, zero = (value.name for value in table.input)
     new = [
-        onnx.helper.make_node("QuantizeLinear", [pool.input[0], *rounding.input[1:]], [x]),
-        onnx.helper.make_node("Identity", [pool.input[1]], [rois]),
-        onnx.helper.make_node("Identity", [rounding.input[2]], [zero]),
+        make_node("QuantizeLinear", [pool.input[0], *rounding.input[1:]], [x]),
+        make_node("Identity", [pool.input[1]], [rois]),
+        make_node("Identity", [rounding.input[2]], [zero]),
         *table.node,
-        onnx.helper.make_node("Identity", [table.output[0].name], pool.output),
+        make_node("Identity", [table.output[0].name], pool.output),
     ]
-    rounding.CopyFrom(onnx.helper.make_node("Identity", rounding.input[:1], rounding.output))
+    rounding.CopyFrom(make_node("Identity", rounding.input[:1], rounding.output))
+    nodes = model.graph.node
     place = list(nodes).index(pool)
     del nodes[place], model.graph.value_info[:]  # which has the old types
     for node in reversed(new):
@@ -101,4 +107,4 @@ def _traced(pooling: TablePooling, model: onnx.ModelProto) -> onnx.GraphProto:
             opset_version=next(each.version for each in model.opset_import if not each.domain),
             dynamo=False,
         )
-    return onnx.compose.add_prefix_graph(onnx.load_from_string(file.getvalue()).graph, "pooling/")
+    return onnx.load_from_string(file.getvalue()).graph
