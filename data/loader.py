@@ -107,11 +107,19 @@ def _collate(samples: list[Sample] | FileError, multiple: int) -> Batch | FileEr
     return samples if isinstance(samples, FileError) else make_batch(samples, multiple)
 
 
+class _Loader(DataLoader):
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        for batch in super().__iter__():
+            if isinstance(batch, FileError):
+                raise batch
+            yield batch
+
+
 def training_loader(
     index: Index, transform: Transform, recipe: Recipe, device: torch.device, workers: int
 ) -> DataLoader:
     on_gpu = device.type == "cuda"
-    return DataLoader(
+    return _Loader(
         TrainingSamples(transform),
         batch_sampler=AspectBatches(index, recipe, transform),
         collate_fn=partial(_collate, multiple=GPU_CANVAS_MULTIPLE if on_gpu else 1),
@@ -139,10 +147,7 @@ def epoch_batches(loader: DataLoader, epoch: int, skip: int) -> Iterator[tuple[B
     sampler: AspectBatches = loader.batch_sampler  # type: ignore[assignment]
     sampler.epoch, sampler.skip = epoch, skip
     names = (sampler.index.images[rows[:, 0]].tolist() for rows in sampler.plan())
-    for batch, own in zip(loader, names, strict=True):
-        if isinstance(batch, FileError):
-            raise batch
-        yield batch, own
+    yield from zip(loader, names, strict=True)
 
 
 def plain_batches(index: Index, config: ModelConfig, recipe: Recipe) -> Iterator[tuple[int, Batch]]:

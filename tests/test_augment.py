@@ -1,4 +1,6 @@
+import shutil
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from config import Recipe
 from data import Transform
 from data.augment import AUGMENTATIONS, View, _overlapping_window
 from data.loader import training_loader
+from utils.messages import FileError
 from utils.preprocess import to_tensor
 from utils.sizing import Sizing
 from utils.structures import IGNORE
@@ -91,6 +94,14 @@ def test_batches_depend_on_the_seed_alone(tiny_data):
     state = torch.get_rng_state()
     assert batches(0, seed=1) == batches(2, seed=1) != batches(0, seed=2)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_loader_names_a_picture_that_has_gone_bad(tiny_data, tmp_path, workers):
+    index = read_split(shutil.copytree(tiny_data, tmp_path / "data"), "train")
+    (picture := Path(index.file(2))).write_bytes(b"no picture")
+    with pytest.raises(FileError, match=picture.name):
+        list(training_loader(index, Transform(48), Recipe(), torch.device("cpu"), workers))
 
 
 @pytest.mark.parametrize(
