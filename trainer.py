@@ -80,7 +80,7 @@ class FasterRCNNTrainer:
         self.optimizer = make_optimizer(model, recipe)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         self.average = WeightAverage(model, recipe.average)
-        self.replayer = Replayer()
+        self.replayer, self.accumulating = Replayer(), False
 
     def train_step(self, batch: Batch, share: float = 1, update: bool = True) -> LossReport:
         """The model's losses and their sum, `total_loss`, as they were before the update.
@@ -89,11 +89,12 @@ class FasterRCNNTrainer:
         A loss that is not finite changes nothing.
         """
         batch, shared = batch.to(self.device), isinstance(self.losses, DistributedDataParallel)
-        if share == 1 and update and not shared:
+        if share == 1 and update and not (shared or self.accumulating):
             report = self.replayer(self.model, self._step, batch, *self._rates())
         else:
             with self.losses.no_sync() if shared and not update else nullcontext():  # type: ignore[operator]
                 report = self._step(batch, share, update)
+        self.accumulating = not update
         if update:
             self.average.update()
         return report

@@ -170,6 +170,14 @@ def test_a_replaced_learning_rate_is_not_replayed():
 
 
 @needs_gpu
+def test_a_step_that_ends_an_accumulation_is_not_replayed():
+    trainer, batch = FasterRCNNTrainer(small_model().cuda()), random_batch()
+    for update in [True] * 6 + [False, True]:
+        trainer.train_step(batch, update=update)
+    assert all(parameter.grad is None for parameter in trainer.model.parameters())
+
+
+@needs_gpu
 def test_a_step_that_waits_for_the_gpu_is_not_recorded(caplog):
     trainer, seen = FasterRCNNTrainer(small_model().cuda()), []
     losses = trainer.model.losses

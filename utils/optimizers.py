@@ -1,6 +1,7 @@
 """The optimiser of a recipe, and its learning rate over time."""
 
 import math
+import warnings
 
 import torch
 from torch import nn
@@ -32,6 +33,8 @@ def make_optimizer(model: nn.Module, recipe: Recipe) -> Optimizer:
         for (factor, decay), parameters in kinds.items()
     ]
     if recipe.use_adam:
+        # A shape's first steps are plain ones, which PyTorch takes for a mistake.
+        warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
         return AdamW(groups, fused=True, capturable=device.type == "cuda")
 
     sgd = SGD(groups, momentum=MOMENTUM, fused=True)
