@@ -119,7 +119,9 @@ def _train(flags: dict[str, Any], stopped: Path | None, begin: Callable[[Any], P
     env = options.env if options.out and options.env != TrainOptions.env else path.resolve().name
     shown = options.visdom and not ranks.rank()
     with Dashboard(env, options.port, path / "visdom", shown) as dashboard:
-        TrainingRun(trainer, data, settings, facts, path, dashboard, state).fit()
+        training = TrainingRun(trainer, data, settings, facts, path, dashboard, state)
+        del state  # it may hold a second copy of the weights
+        training.fit()
 
 
 @command(EvalOptions, Inference, Scoring, Hardware)
@@ -332,6 +334,10 @@ def main() -> None:
         log.error(f"{file}: {first_line(error)}" if file else str(error))
         sys.exit(1)
     except (MemoryError, RuntimeError) as error:
+        operation, lacking, _ = str(error).partition(" does not have a deterministic")
+        if lacking:
+            log.error(f"--deterministic cannot train this model here: PyTorch's {operation} varies")
+            sys.exit(1)
         if not is_out_of_memory(error):
             raise
         log.error(

@@ -247,6 +247,13 @@ def test_running_out_of_memory_names_the_flags(frcnn, tiny_data, monkeypatch):
     assert (code, "lower --batch-size" in err) == (1, True)
 
 
+def test_an_operation_that_cannot_be_deterministic_is_named(frcnn, tiny_data, monkeypatch):
+    place = torch.tensor([0])
+    monkeypatch.setattr(FasterRCNN, "losses", lambda *_: torch.ones(1).put_(place, torch.ones(1)))
+    code, _, err = frcnn("train", f"--data={tiny_data}", "--deterministic", *QUICK)
+    assert (code, "PyTorch's put_ varies" in err) == (1, True)
+
+
 @pytest.mark.parametrize(
     "line", ["--help", "check --data={}", "convert --data={} --to=coco --out=new"]
 )
