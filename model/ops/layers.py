@@ -41,14 +41,12 @@ class FastConv2d(nn.Conv2d):
         scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
         bias = norm.bias - scale * (norm.running_mean - (0 if self.bias is None else self.bias))
         scale = scale[:, None, None]
-        if torch.jit.is_tracing() or not _is_cpu_fp32(x) or self._is_light(x):
+        cells = x.shape[0] * x.shape[2] * x.shape[3] // math.prod(self.stride)
+        if torch.jit.is_tracing() or not _is_cpu_fp32(x) or self.weight[0].numel() < cells:
             return self._convolve(x, self.weight * scale[..., None], bias, relu=False)
         return (
             self._convolve(x, self.weight, None, relu=False).mul_(scale).add_(bias[:, None, None])
         )
-
-    def _is_light(self, x: Tensor) -> bool:
-        return self.weight[0].numel() * math.prod(self.stride) < x[:, 0].numel()
 
     def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
         step = self.dilation[0]

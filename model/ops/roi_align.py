@@ -37,7 +37,7 @@ def roi_align(
     cells, weights = _cells_and_weights(features, rois.float(), size, scale, aligned)
     tables = [x.permute(0, 2, 3, 1).flatten(0, 2) for x in features]
     if tables[0].requires_grad and rois.is_cpu:  # a training step's memory peaks from here on
-        make_room(sum(x.nbytes for x in tables))
+        make_room(torch.float32.itemsize * sum(x.numel() for x in tables))
     table = (torch.cat(tables) if len(tables) > 1 else tables[0]).float()
     pooled = F.embedding_bag(cells, table, per_sample_weights=weights, mode="sum")
     return pooled.view(-1, size, size, table.shape[1]).permute(0, 3, 1, 2).to(features[0].dtype)
