@@ -15,7 +15,9 @@ class _RoIPool(torchvision.ops.MultiScaleRoIAlign):
     """The paper's pooling, in the one class that FasterRCNN accepts."""
 
     def forward(self, features: dict[str, Tensor], boxes: list[Tensor], sizes: object) -> Tensor:
-        return torchvision.ops.roi_pool(features["0"], boxes, 7, 1 / 16)
+        # On a CPU it has no bf16 kernel; on a GPU, autocast widens both in the same way.
+        boxes = [each.float() for each in boxes]
+        return torchvision.ops.roi_pool(features["0"].float(), boxes, 7, 1 / 16)
 
 
 def torchvision_vgg16(n_classes: int, config: ModelConfig) -> nn.Module:
