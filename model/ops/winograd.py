@@ -21,8 +21,8 @@ from model.ops.simd import if_greater, inline, kernel, load, prefetch, splat, sp
 
 FEW_TILES = 24  # at once on a thread, or more for a layer whose weights overflow the cache
 SMALL_MAP = 144  # tiles, up to which the weights are the larger part of the work
-GRADIENT_TILES, GRADIENT_FILTERS = 256, 2**16  # at once, so that they stay in the cache
-SKEW = LANES  # rows that lie a power of two apart would share too few of the cache's sets
+GRADIENT_TILES, GRADIENT_OUTPUTS = 128, 24  # at once, so that they stay in the cache
+SKEW = 16  # rows that lie a power of two apart would share too few of the cache's sets
 
 
 # Each matrix, times a tuple of vectors.
@@ -114,23 +114,30 @@ def _store_column(tiles: Any, j: int, t: int, c: int, values: Any) -> None:
         store(tiles, (6 * i + j, t, c), values[i])
 
 
+@inline
+def _spread_tile(x: Any, b: int, y: int, left: int, c: int, to: Any, row: int, place: int) -> None:
+    r0, r1 = _bt_row(x, b, y - 1, left, c), _bt_row(x, b, y, left, c)
+    r2, r3 = _bt_row(x, b, y + 1, left, c), _bt_row(x, b, y + 2, left, c)
+    r4, r5 = _bt_row(x, b, y + 3, left, c), _bt_row(x, b, y + 4, left, c)
+    for j in range(6):
+        _store_column(to, j, row, place, _bt((r0[j], r1[j], r2[j], r3[j], r4[j], r5[j])))
+
+
 @step
 def _spread_inputs(x: Any, first: int, start: int, stop: int, tiles: Any) -> None:
     for t in range(start, stop):
         b, y, left = _corner(x, first + t)
         for c in range(0, x.shape[3], LANES):
-            r0, r1 = _bt_row(x, b, y - 1, left, c), _bt_row(x, b, y, left, c)
-            r2, r3 = _bt_row(x, b, y + 1, left, c), _bt_row(x, b, y + 2, left, c)
-            r4, r5 = _bt_row(x, b, y + 3, left, c), _bt_row(x, b, y + 4, left, c)
-            for j in range(6):
-                _store_column(tiles, j, t, c, _bt((r0[j], r1[j], r2[j], r3[j], r4[j], r5[j])))
+            _spread_tile(x, b, y, left, c, tiles, t, c)
 
 
 @kernel
-def _spread_both(x: Any, grad: Any, first: int, tiles: Any, grads: Any) -> None:
-    for t in prange(tiles.shape[1]):
-        _spread_inputs(x, first, np.int64(t), np.int64(t + 1), tiles)
-        b, y, left = _corner(grad, np.int64(first + t))
+def _spread_both(x: Any, grad: Any, first: int, panels: Any, grads: Any) -> None:
+    """For the weights' gradient, in which the inputs' tiles take the filters' part."""
+    for t in prange(grads.shape[1]):
+        b, y, left = _corner(x, np.int64(first + t))
+        for panel in range(panels.shape[1]):
+            _spread_tile(x, b, y, left, panel * LANES, panels, panel, np.int64(t) * LANES)
         for c in range(0, grad.shape[3], LANES):
             r0, r1 = _a(_four(grad, b, y, left, c)), _a(_four(grad, b, y + 1, left, c))
             r2, r3 = _a(_four(grad, b, y + 2, left, c)), _a(_four(grad, b, y + 3, left, c))
@@ -145,7 +152,7 @@ def _spread_filters(w: Any, backward: bool, panel: int, filters: Any, place: int
     `backward`, inputs and outputs swap, and each filter is turned half round.
     """
     taps, first = np.zeros((9, LANES, LANES), np.float32), panel * LANES
-    for start in range(0, filters.shape[2] // LANES, LANES):
+    for start in range(0, len(w) if backward else w.shape[2], LANES):
         for i in range(LANES if backward else min(LANES, len(w) - first)):
             for tap in range(9):
                 if backward:
@@ -164,7 +171,7 @@ def _spread_filters(w: Any, backward: bool, panel: int, filters: Any, place: int
 @step
 def _multiply(tiles: Any, count: int, filters: Any, products: Any) -> None:
     """Six tiles by one panel of outputs at a time, which fills the registers."""
-    inputs, passes = filters.shape[2] // LANES, _sixes(count) // 6
+    inputs, passes = (filters.shape[2] - SKEW) // LANES, _sixes(count) // 6
     pace = (LANES + passes - 1) // passes  # at which the next panel arrives just in time
     for k in range(36):
         x, sums = tiles[k], products[k]
@@ -185,11 +192,11 @@ def _multiply(tiles: Any, count: int, filters: Any, products: Any) -> None:
 
 @step
 def _gather_outputs(
-    tiles: Any, first: int, count: int, channel: int, bias: Any, floor: float, y: Any
+    tiles: Any, first: int, count: int, channel: int, width: int, bias: Any, floor: float, y: Any
 ) -> None:
     for t in range(count):
         b, top, left = _corner(y, first + t)
-        for c in range(0, tiles.shape[2] - SKEW, LANES):
+        for c in range(0, width, LANES):
             c0, c1 = _at(_column(tiles, 0, t, c)), _at(_column(tiles, 1, t, c))
             c2, c3 = _at(_column(tiles, 2, t, c)), _at(_column(tiles, 3, t, c))
             c4, c5 = _at(_column(tiles, 4, t, c)), _at(_column(tiles, 5, t, c))
@@ -204,15 +211,7 @@ def _gather_outputs(
 
 @kernel
 def _by_tiles(
-    x: Any,
-    w: Any,
-    backward: bool,
-    bias: Any,
-    floor: float,
-    tiles: Any,
-    filters: Any,
-    products: Any,
-    y: Any,
+    x: Any, w: Any, backward: bool, bias: Any, floor: float, tiles: Any, filters: Any, y: Any
 ) -> None:
     """Each thread takes a few tiles at a time through all three steps, in its own cache."""
     for panel in prange(filters.shape[1]):
@@ -220,11 +219,13 @@ def _by_tiles(
     threads, at_once, total, zero = len(tiles), tiles.shape[2], _count_tiles(x), np.int64(0)
     for thread in prange(threads):
         end = np.int64(thread + 1) * total // threads
+        # Each of the 36 products overwrites the inputs of the one before.
+        inputs, products = tiles[thread, 1:], tiles[thread]
         for first in range(np.int64(thread) * total // threads, end, at_once):
             count = min(at_once, end - first)
-            _spread_inputs(x, first, zero, _sixes(count), tiles[thread])
-            _multiply(tiles[thread], count, filters, products[thread])
-            _gather_outputs(products[thread], first, count, zero, bias, floor, y)
+            _spread_inputs(x, first, zero, _sixes(count), inputs)
+            _multiply(inputs, count, filters, products)
+            _gather_outputs(products, first, count, zero, len(bias), bias, floor, y)
 
 
 @kernel
@@ -247,12 +248,14 @@ def _by_panels(
         for panel in range(np.int64(thread), len(bias) // LANES, threads):
             _spread_filters(w, backward, panel, filters[thread], zero)
             _multiply(tiles, total, filters[thread], products[thread])
-            _gather_outputs(products[thread], zero, total, panel * LANES, bias, floor, y)
+            _gather_outputs(
+                products[thread], zero, total, panel * LANES, np.int64(LANES), bias, floor, y
+            )
 
 
-@kernel
-def _add_filters(filters: Any, w: Any) -> None:
-    for k in prange(len(w)):
+@step
+def _add_filters(filters: Any, first: int, count: int, w: Any) -> None:
+    for k in range(count):
         for c in range(0, w.shape[3], LANES):
             c0, c1 = _gt(_column(filters, 0, k, c)), _gt(_column(filters, 1, k, c))
             c2, c3 = _gt(_column(filters, 2, k, c)), _gt(_column(filters, 3, k, c))
@@ -260,7 +263,19 @@ def _add_filters(filters: Any, w: Any) -> None:
             for i in range(3):
                 row = _gt((c0[i], c1[i], c2[i], c3[i], c4[i], c5[i]))
                 for j in range(3):
-                    store(w, (k, i, j, c), load(w, (k, i, j, c)) + row[j])
+                    store(w, (first + k, i, j, c), load(w, (first + k, i, j, c)) + row[j])
+
+
+@kernel
+def _by_outputs(grads: Any, panels: Any, products: Any, w: Any) -> None:
+    """Each thread takes a few outputs at a time. `grads` are `[36, outputs, tiles]`."""
+    threads, at_once = len(products), products.shape[2]
+    for thread in prange(threads):
+        end = np.int64(thread + 1) * len(w) // threads
+        for first in range(np.int64(thread) * len(w) // threads, end, at_once):
+            count = min(at_once, end - first)
+            _multiply(grads[:, first:], count, panels, products[thread])
+            _add_filters(products[thread], first, count, w)
 
 
 def convolve(
@@ -273,49 +288,34 @@ def convolve(
     """Outputs are padded to a multiple of LANES. `backward`, it takes their gradient to `x`'s."""
     inputs, total = x.shape[3], _count_tiles.py_func(x)
     outputs = math.ceil(weight.shape[3 if backward else 0] / LANES) * LANES
-    threads, y, shift = (
-        torch.get_num_threads(),
-        x.new_empty(*x.shape[:3], outputs),
-        x.new_zeros(outputs),
-    )
+    y, shift = x.new_empty(*x.shape[:3], outputs), x.new_zeros(outputs)
     if bias is not None:
         shift[: len(bias)] = bias
+    layer = (weight.flatten(1, 2), backward, shift, 0.0 if relu else -math.inf)
+    threads, panel = torch.get_num_threads(), inputs * LANES + SKEW
     if total <= SMALL_MAP:
-        run, rows = _by_panels, _sixes.py_func(total)
-        tiles, filters = (
-            x.new_empty(36, rows, inputs + SKEW),
-            _scratch(threads, 36, 1, inputs * LANES),
-        )
-        products = x.new_empty(threads, 36, rows, LANES + SKEW)
+        tiles = x.new_empty(36, _sixes.py_func(total), inputs + SKEW)
+        products = x.new_empty(threads, *tiles.shape[:2], LANES + SKEW)
+        _by_panels(x, *layer, tiles, _scratch(threads, 36, 1, panel), products, y)
     else:
         each, most = math.ceil(total / threads), FEW_TILES * (1 if inputs * outputs <= 2**16 else 3)
-        run, rows = _by_tiles, _sixes.py_func(math.ceil(each / math.ceil(each / most)))
-        tiles, products = (x.new_empty(threads, 36, rows, n + SKEW) for n in (inputs, outputs))
-        filters = _scratch(36, outputs // LANES, inputs * LANES)
-    run(
-        x,
-        weight.flatten(1, 2),
-        backward,
-        shift,
-        0.0 if relu else -math.inf,
-        tiles,
-        filters,
-        products,
-        y,
-    )
+        rows = _sixes.py_func(math.ceil(each / math.ceil(each / most)))
+        tiles = x.new_empty(threads, 37, rows, max(inputs, outputs) + SKEW)
+        _by_tiles(x, *layer, tiles, _scratch(36, outputs // LANES, panel), y)
     return y
 
 
 def weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     inputs, outputs, total = x.shape[3], grad.shape[3], _count_tiles.py_func(x)
     at_once = math.ceil(total / math.ceil(total / GRADIENT_TILES))
-    weight, block = x.new_zeros(outputs, 3, 3, inputs), math.ceil(GRADIENT_FILTERS / inputs)
+    weight = x.new_zeros(outputs, 3, 3, inputs)
+    products = _scratch(torch.get_num_threads(), 36, GRADIENT_OUTPUTS, inputs + SKEW)
     for first in range(0, total, at_once):
         count = min(at_once, total - first)
-        tiles, grads = x.new_empty(36, count, inputs), x.new_empty(36, count, outputs)
-        _spread_both(x, grad, first, tiles, grads)
-        for part, own in zip(weight.split(block), grads.split(block, 2), strict=True):
-            _add_filters(torch.bmm(own.mT, tiles, out=_scratch(36, len(part), inputs)), part)
+        panels = x.new_empty(36, inputs // LANES, count * LANES + SKEW)
+        grads = x.new_empty(36, count, outputs + SKEW)  # the last six outputs may reach into SKEW
+        _spread_both(x, grad, first, panels, grads)
+        _by_outputs(grads.mT, panels, products, weight)
     return weight
 
 
