@@ -37,7 +37,13 @@ from utils.hardware import autocast, pick_dtype, pick_workers
 from utils.messages import log
 from utils.meters import ProgressBar, StepMeter
 from utils.metrics import Evaluation, Found, Scores
-from utils.optimizers import learning_rate, make_optimizer, set_learning_rate, skip_unless_finite
+from utils.optimizers import (
+    in_memory_order,
+    learning_rate,
+    make_optimizer,
+    set_learning_rate,
+    skip_unless_finite,
+)
 from utils.preprocess import Picture, to_tensor
 from utils.report.errors import losing_stages
 from utils.report.evaluation import write_report
@@ -113,7 +119,8 @@ class FasterRCNNTrainer:
         if update:
             if not self.scaler.is_enabled():  # which makes the same check
                 skip_unless_finite(self.optimizer)
-            self.scaler.step(self.optimizer)
+            with in_memory_order(self.optimizer):
+                self.scaler.step(self.optimizer)
             self.scaler.update()
             self.optimizer.zero_grad()
         return LossReport({name: loss.detach() for name, loss in losses.items()}, confusion)

@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -62,6 +64,27 @@ def learning_rate(recipe: Recipe, step: int, total_steps: int, processes: int = 
 def set_learning_rate(optimizer: Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
         group["lr"].fill_(lr * group["lr_factor"])
+
+
+@contextmanager
+def in_memory_order(optimizer: Optimizer) -> Iterator[None]:
+    """Channels-last weights look contiguous meanwhile, or a CPU's fused step copies each one."""
+    trained = (p for g in optimizer.param_groups for p in g["params"] if p.grad is not None)
+    dense = (p for p in trained if p.is_cpu and p.is_contiguous(memory_format=torch.channels_last))
+    weights = [p for p in dense if not p.is_contiguous()]
+
+    def turn(*order: int) -> None:
+        for weight in weights:
+            grad, weight.grad = weight.grad, None
+            weight.data = weight.data.permute(order)
+            weight.grad, state = grad.permute(order), optimizer.state[weight]
+            state.update({name: x.permute(order) for name, x in state.items() if x.ndim == 4})
+
+    turn(0, 2, 3, 1)
+    try:
+        yield
+    finally:
+        turn(0, 3, 1, 2)
 
 
 def skip_unless_finite(optimizer: Optimizer) -> None:
