@@ -8,7 +8,9 @@ import timm
 import torch
 from torch import nn
 
+from config import Recipe
 from model.ops import convolution, cpu, layers
+from utils.optimizers import in_memory_order, make_optimizer
 
 
 def assert_same_layer(plain, x, kind, touched=1.0):
@@ -36,7 +38,7 @@ def assert_same_layer(plain, x, kind, touched=1.0):
     "shape", [(1, 37, 50), (9, 32, 32), (3, 9, 11), (1, 1, 4003), (2, 91, 103)]
 )
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize(("bias", "outputs"), [(True, 48), (False, 48), (True, 21)])
+@pytest.mark.parametrize(("bias", "outputs"), [(True, 96), (False, 160), (True, 21)])
 def test_winograd(shape, layout, bias, outputs):
     x = torch.randn(shape[0], 128, *shape[1:]).to(memory_format=layout).requires_grad_()
     assert convolution.suits_winograd(x)
@@ -44,8 +46,25 @@ def test_winograd(shape, layout, bias, outputs):
 
 
 def test_a_large_weights_gradient_comes_in_blocks():
-    x = torch.randn(1, 272, 66, 70)
-    assert_same_layer(nn.Conv2d(272, 304, 3, padding=1), x, layers.FastConv2d)
+    x = torch.randn(1, 288, 66, 70)
+    assert_same_layer(nn.Conv2d(288, 352, 3, padding=1), x, layers.FastConv2d)
+
+
+@pytest.mark.parametrize(("channels", "side"), [(64, 40), (128, 8), (128, 40)])
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_under_autocast(channels, side, dilation):
+    """Whichever type a layer picks, it is as close as bf16 is."""
+    plain = nn.Sequential(*(nn.Conv2d(channels, channels, 3, 1, d, d) for d in (dilation, 1)))
+    layers.use_fast_layers(fast := copy.deepcopy(plain))
+    x = torch.randn(1, channels, side, side, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = fast(x.bfloat16())
+    results = [
+        (y, *torch.autograd.grad(y.float().square().sum(), [x, *network.parameters()]))
+        for network, y in ((fast, found), (plain, plain(x)))
+    ]
+    for ours, reference in zip(*results, strict=True):
+        assert (ours - reference).norm() <= 0.02 * reference.norm()
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -117,9 +136,29 @@ def test_pooling(size, ceil_mode):
     assert_same_layer(pool, torch.randn(2, 32, *size), layers.IndexFreeMaxPool2d)
 
 
-def test_linear():
-    x = torch.randn(5, 4096, requires_grad=True)
-    assert_same_layer(nn.Linear(4096, 7), x, layers.TransposedLinear)
+@pytest.mark.parametrize("avx512", [False, True])
+@pytest.mark.parametrize(("rows", "outputs"), [(0, 7), (1, 7), (5, 1), (37, 70)])
+def test_linear(monkeypatch, avx512, rows, outputs):
+    monkeypatch.setattr(cpu, "AVX512", avx512)
+    x = torch.randn(4096, rows).T.requires_grad_()
+    assert_same_layer(nn.Linear(4096, outputs), x, layers.FastLinear)
+
+
+@pytest.mark.parametrize("adam", [False, True])
+def test_an_update_in_memory_order(adam):
+    plain = nn.Sequential(nn.Conv2d(3, 5, 3), nn.Conv2d(5, 4, 1))
+    fast = copy.deepcopy(plain).to(memory_format=torch.channels_last)
+    first, second = (make_optimizer(net, Recipe(use_adam=adam)) for net in (plain, fast))
+    for x in torch.randn(3, 1, 3, 7, 7):
+        for network in (plain, fast):
+            network(x).square().sum().backward()
+        first.step()
+        with in_memory_order(second):
+            assert all(weight.grad.is_contiguous() for weight in fast.parameters())
+            second.step()
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict())
+    torch.testing.assert_close(second.state_dict()["state"], first.state_dict()["state"])
+    assert fast[0].weight.is_contiguous(memory_format=torch.channels_last)
 
 
 @pytest.mark.parametrize("channels", [32, 128])

@@ -16,11 +16,24 @@ SPARSE = 0.2  # share of cells with a gradient, below which gathering them is qu
 PROBE = 61  # every so many cells are looked at first; a prime, so that they spread over the map
 LEAST_CHANNELS = 32  # with fewer, transforming the tiles costs more than it saves
 LEAST_CELLS = 150  # and with fewer of these, transforming the weights does
+MANY_CHANNELS, MANY_CELLS = 128, 1000  # the same two limits, against 16-bit products
+
+
+def _cells(x: Tensor) -> int:
+    return len(x) * x.shape[2:].numel()
 
 
 def suits_winograd(x: Tensor) -> bool:
-    large = x.shape[1] >= LEAST_CHANNELS and len(x) * x.shape[2:].numel() >= LEAST_CELLS
-    return large and cpu.has_kernels(x)
+    return x.shape[1] >= LEAST_CHANNELS and _cells(x) >= LEAST_CELLS and cpu.has_kernels(x)
+
+
+def quickest_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    """Under autocast. Winograd's algorithm needs fp32, and still wins unless the CPU has AMX."""
+    trained = weight.requires_grad and torch.is_grad_enabled()  # then casts cost twice as much
+    wins = min(weight.shape[:2]) >= MANY_CHANNELS
+    wins &= _cells(x) >= (LEAST_CELLS if trained else MANY_CELLS)
+    wins = wins and not torch.cpu._is_amx_tile_supported() and cpu.has_kernels(x[:0].float())
+    return torch.float32 if wins else torch.get_autocast_dtype("cpu")
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:

@@ -8,7 +8,8 @@ from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 
 from model.ops import cpu
-from model.ops.convolution import Convolution3x3, dilated, suits_winograd
+from model.ops.convolution import Convolution3x3, dilated, quickest_dtype, suits_winograd
+from model.ops.linear import linear
 
 WIDE = 4096  # inputs of a linear layer
 # In these, a batch norm that is listed after a convolution is that convolution's only reader.
@@ -54,7 +55,7 @@ class FastConv2d(nn.Conv2d):
         own = shape == ((3, 3), (1, 1), (step, step), (step, step), 1)
         own &= self.padding_mode == "zeros" and not torch.jit.is_tracing()
         if own and torch.is_autocast_enabled("cpu"):
-            dtype = torch.get_autocast_dtype("cpu")
+            dtype = quickest_dtype(x, weight)
             x, weight = x.to(dtype), weight.to(dtype)
             bias = None if bias is None else bias.to(dtype)
         if own and step == 1:
@@ -103,12 +104,10 @@ class IndexFreeMaxPool2d(nn.MaxPool2d):
         return y.permute(0, 3, 1, 2)
 
 
-class TransposedLinear(nn.Linear):
-    """With few rows and a huge weight, BLAS is up to a third faster with the weight on the left."""
-
+class FastLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if _is_cpu_fp32(x) and x.ndim == 2 and not torch.jit.is_tracing():
-            return torch.addmm(self.bias[:, None], self.weight, x.T).T
+            return linear(x, self.weight, self.bias)
         return super().forward(x)
 
 
@@ -125,7 +124,7 @@ def use_fast_layers(network: nn.Module) -> None:
             if window == (2, 2, 0, 1) and not layer.return_indices:
                 layer.__class__ = IndexFreeMaxPool2d
         elif type(layer) is nn.Linear and layer.in_features >= WIDE and layer.bias is not None:
-            layer.__class__ = TransposedLinear
+            layer.__class__ = FastLinear
 
     for block in network.modules():
         if isinstance(block, nn.Sequential):
