@@ -167,7 +167,7 @@ def test_predicting_and_fine_tuning_from_coco(frcnn, publish, tiny_data):
 
     flags = ["--epoch=1", "--lr=1e-20", "--min-size=64", "--visdom=False", "--out=run"]
     code, _, err = frcnn("train", f"--data={tiny_data}", *coco, *flags)
-    assert code == 0
+    assert code == 0, err
     assert "keep the checkpoint's weights: cat, cup\n" in err
     tuned = load_checkpoint("run/last.pt")
     ours = tuned.weights["score.1.weight"].unflatten(0, (6, -1))

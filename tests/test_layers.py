@@ -50,13 +50,9 @@ def test_a_large_weights_gradient_comes_in_blocks():
     assert_same_layer(nn.Conv2d(288, 352, 3, padding=1), x, layers.FastConv2d)
 
 
-@pytest.mark.parametrize(("channels", "side"), [(64, 40), (128, 8), (128, 40)])
-@pytest.mark.parametrize("dilation", [1, 2])
-def test_under_autocast(channels, side, dilation):
+def assert_close_under_autocast(plain, x):
     """Whichever type a layer picks, it is as close as bf16 is."""
-    plain = nn.Sequential(*(nn.Conv2d(channels, channels, 3, 1, d, d) for d in (dilation, 1)))
     layers.use_fast_layers(fast := copy.deepcopy(plain))
-    x = torch.randn(1, channels, side, side, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):
         found = fast(x.bfloat16())
     results = [
@@ -65,6 +61,20 @@ def test_under_autocast(channels, side, dilation):
     ]
     for ours, reference in zip(*results, strict=True):
         assert (ours - reference).norm() <= 0.02 * reference.norm()
+
+
+@pytest.mark.parametrize(("channels", "side"), [(64, 40), (128, 8), (128, 40)])
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_under_autocast(channels, side, dilation):
+    plain = nn.Sequential(*(nn.Conv2d(channels, channels, 3, 1, d, d) for d in (dilation, 1)))
+    assert_close_under_autocast(plain, torch.randn(1, channels, side, side, requires_grad=True))
+
+
+@pytest.mark.parametrize(("kernel", "groups"), [(3, 1), (7, 1), (5, 64)])
+@pytest.mark.parametrize("size", [(1, 1), (5, 1), (1, 5), (2, 2)])
+def test_a_strided_layer_on_a_thin_map_under_autocast(kernel, groups, size):
+    plain = nn.Conv2d(64, 64, kernel, 2, kernel // 2, groups=groups)
+    assert_close_under_autocast(plain, torch.randn(3, 64, *size, requires_grad=True))
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -50,6 +50,10 @@ class FastConv2d(nn.Conv2d):
         )
 
     def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+        if torch.is_autocast_enabled("cpu") and x.shape[3] < self.stride[1]:
+            # On so thin a map, oneDNN leaves part of a 16-bit weight's gradient uninitialised.
+            with torch.autocast("cpu", enabled=False):
+                return self._convolve(x.float(), weight, bias, relu)
         step = self.dilation[0]
         shape = (self.kernel_size, self.stride, self.padding, self.dilation, self.groups)
         own = shape == ((3, 3), (1, 1), (step, step), (step, step), 1)
