@@ -12,6 +12,7 @@ from model.backbones import Backbone, vgg16_layers
 from model.imagenet import Pretrained
 
 CONV4_3 = 22  # its place among VGG16's layers
+SHORTEST = 0.01  # a shorter cell is rounding error on blank padding, and must not be blown up
 
 
 def _sampled(
@@ -47,7 +48,8 @@ class SSDVGG16(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         conv4_3, fc7 = self.layers(images)
-        return [F.normalize(conv4_3.float(), dim=1) * self.scale[:, None, None], fc7]
+        directions = F.normalize(conv4_3.float(), dim=1, eps=SHORTEST)
+        return [directions * self.scale[:, None, None], fc7]
 
 
 def ssd_vgg16(config: ModelConfig, pretrained: Pretrained) -> Backbone:

@@ -97,3 +97,11 @@ def test_boxes_map_back_from_each_kind_of_square(mode, size):
     (found,) = model.predict(image)
     torch.testing.assert_close(found.boxes, torch.tensor([[100.0, 90, 170, 150]]), atol=2, rtol=0)
     assert seen == [(12, 12)]
+
+
+def test_blank_padding_gives_no_huge_gradient():
+    """Untrained layers have no bias, so all that they make of the padding is rounding error."""
+    model = preset_model("ssd300", min_size=192).train()
+    batch = make_batch([random_sample(height=192, width=24) for _ in range(2)])
+    sum(model.losses(batch).losses.values()).backward()
+    assert max(p.grad.norm() for p in model.parameters() if p.grad is not None) < 1e3
