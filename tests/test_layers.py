@@ -100,10 +100,24 @@ def test_a_gradient_at_few_cells(monkeypatch, layout, touched, sparse):
     assert bool(calls) == sparse
 
 
-@pytest.mark.parametrize("options", [{"stride": 2}, {"groups": 2}, {"padding_mode": "reflect"}])
-def test_other_convolutions(options):
-    conv = nn.Conv2d(4, 4, 3, padding=1, **options)
+@pytest.mark.parametrize("groups", [1, 2, 4])
+@pytest.mark.parametrize(
+    "options",
+    [{"stride": 2}, {"stride": (1, 2)}, {"padding": "same"}, {"padding_mode": "reflect"}],
+)
+def test_other_convolutions(options, groups):
+    conv = nn.Conv2d(4, 4, 3, groups=groups, **{"padding": 1} | options)
     assert_same_layer(conv, torch.randn(1, 4, 9, 9), layers.FastConv2d)
+
+
+@pytest.mark.parametrize(("kernel", "pad"), [(3, 1), (3, 0), (5, 2), (7, 3), ((2, 3), 4)])
+@pytest.mark.parametrize(("stride", "bias"), [(1, True), (2, False), (3, True)])
+@pytest.mark.parametrize("shape", [(1, 72, 9, 14), (3, 5, 4, 3)])
+def test_depthwise(kernel, pad, stride, bias, shape):
+    conv = nn.Conv2d(shape[1], shape[1], kernel, stride, pad, groups=shape[1], bias=bias)
+    x = torch.randn(shape, requires_grad=True)
+    assert_close_under_autocast(conv, x)
+    assert_same_layer(conv, x, layers.FastConv2d)
 
 
 def randomised(block):

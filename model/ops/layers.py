@@ -66,8 +66,20 @@ class FastConv2d(nn.Conv2d):
             return Convolution3x3.apply(x, weight, bias, relu)
         if own and suits_winograd(x) and min(x.shape[2:]) > 3 * step:
             return dilated(x, weight, bias, relu, step)
-        y = self._conv_forward(x, weight, bias)
+        if self._trains_depthwise(x, weight):
+            from model.ops.depthwise import Depthwise
+
+            y = Depthwise.apply(x, weight, bias, self.stride[0], self.padding[0])
+        else:
+            y = self._conv_forward(x, weight, bias)
         return y.relu_() if relu else y
+
+    def _trains_depthwise(self, x: Tensor, weight: Tensor) -> bool:
+        if not (torch.is_grad_enabled() and 1 < self.groups == self.in_channels == len(weight)):
+            return False
+        even = len(set(self.stride)) == len(set(self.padding)) == 1 and self.dilation == (1, 1)
+        usual = self.padding_mode == "zeros" and x.ndim == 4 and x.dtype != torch.float64
+        return even and usual and not torch.jit.is_tracing() and cpu.available()
 
 
 class FoldableReLU(nn.ReLU):
