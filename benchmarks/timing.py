@@ -20,20 +20,26 @@ def describe(device: torch.device) -> str:
     return f"{gpu}{cpu}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
+def _seconds(work: Callable[[], object], calls: int, device: torch.device) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return (time.perf_counter() - start) / calls
+
+
 def compare(title: str, contenders: Contenders, device: torch.device, rounds: int) -> None:
     """Print each one's median time, and its ratio to the first one's."""
     calls = 20 if device.type == "cuda" else 1
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(1 + rounds):  # the first round warms up
+    for _ in range(rounds):
         for name, work in contenders.items():
-            start = time.perf_counter()
-            for _ in range(calls):
-                work()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-            times[name].append((time.perf_counter() - start) / calls)
+            # As in a loop, each is timed straight after itself, with its own memory at hand.
+            _, seconds = (_seconds(work, calls, device) for _ in range(2))
+            times[name].append(seconds)
 
-    medians = {name: statistics.median(values[1:]) for name, values in times.items()}
+    medians = {name: statistics.median(values) for name, values in times.items()}
     ours = next(iter(medians.values()))
     print(title)
     for name, seconds in medians.items():
