@@ -1,11 +1,14 @@
 """Each faster layer against the plain computation."""
 
 import copy
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 import timm
 import torch
+from helpers import ROOT
 from torch import nn
 
 from config import Recipe
@@ -68,6 +71,23 @@ def assert_close_under_autocast(plain, x):
 def test_under_autocast(channels, side, dilation):
     plain = nn.Sequential(*(nn.Conv2d(channels, channels, 3, 1, d, d) for d in (dilation, 1)))
     assert_close_under_autocast(plain, torch.randn(1, channels, side, side, requires_grad=True))
+
+
+def test_a_backward_pass_inside_autocast():
+    layers.use_fast_layers(conv := nn.Conv2d(128, 128, 3, padding=1))
+    x = torch.randn(1, 128, 40, 40, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        conv(x)[0, :, 5, 5].sum().backward()
+    torch.testing.assert_close(x.grad[0, :, 4:7, 4:7], conv.weight.sum(0), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.skipif(not cpu.available(), reason="the kernels are not used on this CPU")
+def test_the_kernels_of_the_other_vector_width():
+    """Each CPU uses one, but can run either. Both widths' kernels share a folder on disk."""
+    arguments = ["-q", __file__, "-k", "winograd or blocks or dilation or pooling"]
+    program = f"import pytest, model.ops.cpu; model.ops.cpu.LANES = {48 - cpu.LANES}; "
+    program += f"raise SystemExit(pytest.main({arguments}))"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
 @pytest.mark.parametrize(("kernel", "groups"), [(3, 1), (7, 1), (5, 64)])

@@ -29,9 +29,12 @@ def suits_winograd(x: Tensor) -> bool:
 
 def quickest_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
     """Under autocast. Winograd's algorithm needs fp32, and still wins unless the CPU has AMX."""
-    trained = weight.requires_grad and torch.is_grad_enabled()  # then casts cost twice as much
     wins = min(weight.shape[:2]) >= MANY_CHANNELS
-    wins &= _cells(x) >= (LEAST_CELLS if trained else MANY_CELLS)
+    if weight.requires_grad and torch.is_grad_enabled():
+        # Casts then cost twice as much, and the gradient has to suit the kernels too.
+        wins &= _cells(x) >= LEAST_CELLS and len(weight) % cpu.LANES == 0
+    else:
+        wins &= _cells(x) >= MANY_CELLS
     wins = wins and not torch.cpu._is_amx_tile_supported() and cpu.has_kernels(x[:0].float())
     return torch.float32 if wins else torch.get_autocast_dtype("cpu")
 
@@ -58,6 +61,7 @@ class Convolution3x3(torch.autograd.Function):
         return y
 
     @staticmethod
+    @torch.autocast("cpu", enabled=False)  # the types are as the forward pass chose them
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, rectified = ctx.saved_tensors
         wants_x, wants_weight, wants_bias = wants = ctx.needs_input_grad[:3]

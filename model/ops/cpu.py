@@ -8,7 +8,6 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-# By the hardware alone, as numba's stored kernels are: a setting could pair one with other sizes.
 AVX512 = torch.cpu._is_avx512_supported()
 LANES = 32 if AVX512 else 16  # channels that a kernel takes at once: two registers
 

@@ -1,4 +1,4 @@
-"""CPU kernels in Python: numba's loops, on vectors of 16 neighbouring channels.
+"""CPU kernels in Python: numba's loops, on vectors of LANES neighbouring channels.
 
 LLVM does not vectorise a loop that writes to dozens of places, so the vectors are explicit. numba
 compiles a kernel at its first use and keeps it on disk until the kernel's own file changes.
@@ -121,6 +121,7 @@ inline = numba.njit(forceinline=True, error_model="numpy")
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
     """It takes contiguous tensors as arrays, and its `prange` runs on PyTorch's threads."""
+    function.__qualname__ += f"_{LANES}"  # names it on disk, which other CPUs may share
     compiled = numba.njit(function, parallel=True, nogil=True, error_model="numpy")
     with suppress(RuntimeError):  # no folder can be written to
         compiled.enable_caching()
