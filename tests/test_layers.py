@@ -188,6 +188,10 @@ def test_linear(monkeypatch, avx512, rows, outputs):
     assert_same_layer(nn.Linear(4096, outputs), x, layers.FastLinear)
 
 
+def test_linear_under_autocast():
+    assert_close_under_autocast(nn.Linear(4096, 700), torch.randn(9, 4096, requires_grad=True))
+
+
 @pytest.mark.parametrize("adam", [False, True])
 def test_an_update_in_memory_order(adam):
     plain = nn.Sequential(nn.Conv2d(3, 5, 3), nn.Conv2d(5, 4, 1))

@@ -122,8 +122,11 @@ class IndexFreeMaxPool2d(nn.MaxPool2d):
 
 class FastLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if _is_cpu_fp32(x) and x.ndim == 2 and not torch.jit.is_tracing():
-            return linear(x, self.weight, self.bias)
+        if x.is_cpu and x.ndim == 2 and self.weight.dtype == torch.float32:
+            if torch.is_autocast_enabled("cpu"):
+                return linear(x.to(torch.get_autocast_dtype("cpu")), self.weight, self.bias)
+            if x.dtype == torch.float32 and not torch.jit.is_tracing():
+                return linear(x, self.weight, self.bias)
         return super().forward(x)
 
 
