@@ -147,7 +147,7 @@ def _spread_both(x: Any, grad: Any, first: int, panels: Any, grads: Any) -> None
 
 @step
 def _spread_filters(w: Any, backward: bool, panel: int, filters: Any, place: int) -> None:
-    """One panel of LANES outputs, from `[outputs, 9, inputs]` to `filters[:, place]`, input by input.
+    """One panel of LANES outputs, from `[outputs, 9, inputs]` to `filters[:, place]`.
 
     `backward`, inputs and outputs swap, and each filter is turned half round.
     """
